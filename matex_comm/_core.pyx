@@ -41,7 +41,7 @@ cdef struct Bucket:
     int64_t count, number, started_at
     uint64_t signature
     int stage  # 0: idle; 1: announced; then one more for each round, and one for the other hosts
-    bint placed, spare, done
+    bint placed, spare, done, skipped
     int64_t posted, arrived  # elements of this rank's part, between hosts
     int64_t loans
     Buffer[2] buffers

@@ -30,7 +30,7 @@ class Record:
     losses: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     weights: list[list[tuple[str, Any]]] = field(default_factory=list)  # by step: name, sample
-    shares: tuple[float, float] = (0.0, 1.0)
+    divided: float = 0.0  # the share of the arithmetic
 
 
 class Recorder:
@@ -43,16 +43,17 @@ class Recorder:
         self._state: Any = None
 
     def install(self, tf: Any) -> None:
-        from matex_comm.tensorflow import ledger, private
+        from matex_comm.tensorflow import arithmetic, consistency, context, private
 
-        self._tf, self._ledger, self._private = tf, ledger, private
+        self._tf, self._context, self._private = tf, context, private
+        self._share, self._variable_of = arithmetic.share, consistency.variable_of
         tf.random.set_seed(0)
         patching.wrap(tf.GradientTape, "gradient", self._on_gradient)
         patching.wrap(private.Function, "__call__", self._on_function)
 
     def save(self) -> None:
         if self._state is not None:
-            self._record.shares = self._ledger.shares()
+            self._record.divided = self._share()
         if world.current().rank == 0:
             with files.untouched():
                 (self._folder / RECORD).write_bytes(pickle.dumps(vars(self._record)))
@@ -61,7 +62,9 @@ class Recorder:
         self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
     ) -> Any:
         tf, gradients = self._tf, original(tape, target, sources, *args, **kwargs)
-        named = [(s, self._ledger.variable_of(s)) for s in tf.nest.flatten(sources)]
+        if self._context.state.rows:  # a divided layer's own tape
+            return gradients
+        named = [(s, self._variable_of(s)) for s in tf.nest.flatten(sources)]
         named = [(getattr(s, "path", v.name), v) for s, v in named if v is not None]
         if named:
             self._variables.update({id(variable): (name, variable) for name, variable in named})

@@ -57,14 +57,10 @@ def main(args: argparse.Namespace) -> int:
         parting = f"after step {steps}, where one of them ends"
 
     times = [statistics.median(r.seconds[2:] or r.seconds) for r in (alone, parallel)]
-    weights_share, rows_share = parallel.shares
     print(f"Steps compared:               {steps}")
     print(f"Largest difference in loss:   {worst_loss:.1e}")
     print(f"Largest difference in weight: {worst_weight:.1e}")
-    print(
-        f"Work divided:                 {weights_share if rows_share < 1 else 0:.0%} of the "
-        f"trained weights; rank 0 took {rows_share:.0%} of their rows"
-    )
+    print(f"Work divided:                 {parallel.divided:.0%} of the arithmetic")
     print(
         f"Speed-up:                     {times[0] / times[1]:.2f} ({1e3 * times[0]:.1f} ms a step "
         f"alone on all cores, {1e3 * times[1]:.1f} ms at {args.ranks} ranks)"

@@ -68,7 +68,8 @@ cdef struct Job:
 
 cdef struct Counters:
     int64_t collectives, buckets, rounds, messages, bytes_sent, waited_ns, gradient_bytes
-    int64_t repairs, rows_seen, rows_taken, pinned_bytes, unpinned_bytes, allocations
+    int64_t repairs, pinned_bytes, unpinned_bytes, allocations
+    double divided_arithmetic, arithmetic  # multiply-adds
 
 cdef struct Watch:  # read by the watchdog's thread
     int64_t since  # when the present wait began; 0 when there is none
@@ -83,7 +84,8 @@ cdef Counters counters
 cdef Watch watch
 cdef Record* records = NULL
 cdef int64_t records_written = 0, records_read = 0
-cdef pthread_mutex_t records_lock
+cdef pthread_mutex_t records_lock, arithmetic_lock
+pthread_mutex_init(&arithmetic_lock, NULL)
 
 
 cdef inline int64_t now() noexcept nogil:
@@ -163,6 +165,18 @@ cdef int bind(void* library, str name, void* pointer) except -1:
         raise OSError(f"the library has no function {name}")
     memcpy(pointer, &address, sizeof(address))
     return 0
+
+
+cdef void add_arithmetic(double divided, double everything) noexcept nogil:
+    pthread_mutex_lock(&arithmetic_lock)
+    counters.divided_arithmetic += divided
+    counters.arithmetic += everything
+    pthread_mutex_unlock(&arithmetic_lock)
+
+
+def count_arithmetic(double divided, double everything):
+    """Note multiply-adds that no graph of ours has counted."""
+    add_arithmetic(divided, everything)
 
 
 def sleep_in_waits():

@@ -27,6 +27,28 @@ cdef void delete_kernel(void* kernel) noexcept nogil:
     free(kernel)
 
 
+cdef char* scratch = NULL  # for the holder of the lockstep lock
+cdef int64_t scratch_bytes = 0
+
+
+cdef void grow_scratch(int64_t size) noexcept nogil:
+    global scratch, scratch_bytes
+    if size >= scratch_bytes:
+        scratch, scratch_bytes = <char*>realloc(scratch, size + LINE), size + LINE
+        if scratch == NULL:
+            halt(NO_MEMORY, size)
+
+
+cdef void pass_through(void* context, int first) noexcept nogil:
+    cdef Tensor x
+    cdef int i
+    for i in range(first, tf.NumInputs(context)):
+        if not read_input(context, i, &x):
+            return
+        tf.SetOutput(context, i - first, x.handle, status())
+        tf.DeleteTensor(x.handle)
+
+
 cdef bint read_rows(void* context, Span* span, Tensor* x) noexcept nogil:
     """Read the inputs of an op on rows. False when it is done: failed, or passed through whole."""
     if not (read_value(context, 1, span, sizeof(Span)) and read_input(context, 2, x)):
@@ -55,9 +77,6 @@ cdef void scatter_kernel(void* state, void* context) noexcept nogil:
             else:
                 new_output(context, 0, &x)
         tf.DeleteTensor(x.handle)
-    if (<Kernel*>state).flag:  # the batch's first tensor
-        atomic_add(&counters.rows_seen, span.total)
-        atomic_add(&counters.rows_taken, span.stop - span.start)
 
 
 cdef void gather_kernel(void* state, void* context) noexcept nogil:
@@ -78,21 +97,46 @@ cdef void gather_kernel(void* state, void* context) noexcept nogil:
 
 
 cdef void sum_kernel(void* state, void* context) noexcept nogil:
+    """Several tensors of one type, in one meeting."""
     cdef Span span
     cdef Tensor x
-    if read_rows(context, &span, &x):
-        enter((<Kernel*>state).what)
-        sum_over_ranks(new_output(context, 0, &x), x.data, bytes_from(&x, 0), scalar_of(x.dtype))
-        leave(bytes_from(&x, 0))
+    cdef int64_t size = 0, at = 0
+    cdef int i, inputs = tf.NumInputs(context)
+    if not read_value(context, 1, &span, sizeof(Span)):
+        return
+    if span.parts <= 1:
+        pass_through(context, 2)
+        return
+    enter((<Kernel*>state).what)
+    for i in range(2, inputs):
+        if not read_input(context, i, &x):
+            leave(0)
+            return
+        grow_scratch(2 * (size + bytes_from(&x, 0)))
+        if bytes_from(&x, 0):
+            memcpy(scratch + size, x.data, bytes_from(&x, 0))
+        size += bytes_from(&x, 0)
         tf.DeleteTensor(x.handle)
+    sum_over_ranks(scratch + size, scratch, size, scalar_of(x.dtype))
+    for i in range(2, inputs):
+        read_input(context, i, &x)
+        if bytes_from(&x, 0):
+            memcpy(new_output(context, i - 2, &x), scratch + size + at, bytes_from(&x, 0))
+        else:
+            new_output(context, i - 2, &x)
+        at += bytes_from(&x, 0)
+        tf.DeleteTensor(x.handle)
+    leave(size)
+
+
+cdef void count_kernel(void* state, void* context) noexcept nogil:
+    cdef double[2] amounts
+    if read_value(context, 1, amounts, sizeof(amounts)):
+        add_arithmetic(amounts[0], amounts[1])
 
 
 cdef void share_kernel(void* state, void* context) noexcept nogil:
-    cdef Span span
-    cdef Tensor x
-    if read_rows(context, &span, &x):
-        tf.SetOutput(context, 0, x.handle, status())
-        tf.DeleteTensor(x.handle)
+    pass_through(context, 2)
 
 
 cdef bint inputs_match(void* context, int first, bint thorough, bint* same) noexcept nogil:
@@ -167,6 +211,9 @@ cdef void start_kernel(void* state, void* context) noexcept nogil:
     cdef int i, inputs = tf.NumInputs(context)
     if not read_value(context, 1, &scale, sizeof(scale)):
         return
+    buckets[(<Kernel*>state).number].skipped = scale < 0  # every rank has the whole already
+    if scale < 0:
+        return
     for i in range(2, inputs):
         if not read_input(context, i, &x):
             return
@@ -189,6 +236,9 @@ cdef void wait_kernel(void* state, void* context) noexcept nogil:
     cdef Tensor x
     cdef void* loan
     cdef int i
+    if bucket.skipped:
+        pass_through(context, 2)
+        return
     if not bucket.stage or bucket.size != tf.NumInputs(context) - 2:
         refuse(context, "matex: two steps are reducing gradients at once; run them in turn")
         return
@@ -237,7 +287,7 @@ cdef int register(bytes name, Compute compute, ShapeFunction shapes, bytes input
         tf.OpDefinitionBuilderAddInput(op, spec)
     if output:
         tf.OpDefinitionBuilderAddOutput(op, output)
-    for spec in [*types.split(b"; "), b"number: int = 0", b"flag: int = 0", b"what: string = ''"]:
+    for spec in [*filter(None, types.split(b"; ")), b"number: int = 0", b"flag: int = 0", b"what: string = ''"]:
         tf.OpDefinitionBuilderAddAttr(op, spec)
     tf.OpDefinitionBuilderSetIsStateful(op, True)
     tf.OpDefinitionBuilderSetShapeInferenceFunction(op, shapes)
@@ -255,11 +305,12 @@ def register_ops(path):
     """Register the ops with the `libtensorflow_framework` at `path`."""
     bind_tensorflow(path)
     rows, one, many = b"span: int64; x: T", b"T: type", b"N: int >= 1; T: type"
-    summable = b"T: {float, double, complex64, complex128, int32, int64}"
+    spanned = b"span: int64; x: N * T"
     register(b"MatexScatter", scatter_kernel, unknown_shapes, rows, b"y: T", one)
     register(b"MatexGather", gather_kernel, unknown_shapes, rows, b"y: T", one)
-    register(b"MatexSum", sum_kernel, same_shapes, rows, b"y: T", summable)
+    register(b"MatexSum", sum_kernel, same_shapes, spanned, b"y: N * T", many)
     register(b"MatexShare", share_kernel, same_shapes, rows, b"y: T", one)
+    register(b"MatexCount", count_kernel, unknown_shapes, b"amounts: double", b"", b"")
     register(b"MatexAgree", agree_kernel, same_shapes, b"root: int64; x: T", b"y: T", b"T: list(type)")
     register(b"MatexSame", same_kernel, unknown_shapes, b"x: T", b"same: bool", b"T: list(type)")
     register(b"MatexStart", start_kernel, unknown_shapes, b"scale: double; x: N * T", b"", many)

@@ -1,17 +1,18 @@
-"""Keeps the replicas identical: the same model, the same inputs, the same weights."""
+"""Keeps the replicas identical: the same model, and the same weights."""
 
 import itertools
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from matex_comm import _core
-from matex_comm.runtime import log, patching, world
-from matex_comm.tensorflow import context, ledger, ops, private, rows, transport
-from matex_comm.tensorflow.context import state
+from matex_comm.runtime import log, world
+from matex_comm.tensorflow import context, ops, private
 
 LONGEST_INTERVAL = 256  # steps between checks of the weights
+_OPAQUE = (tf.string, tf.variant, tf.resource)
 _serial = itertools.count()
 # In the order of first sight, which is the same on all ranks; collection is not.
 _watched: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -19,29 +20,19 @@ _known: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary() 
 _interval = _next_check = 1
 
 
-def install() -> None:
-    patching.wrap(private.Function, "__call__", _after_function)
+def variable_of(source: Any) -> Any:
+    """TensorFlow's variable, if the source is one or is Keras's wrapping of one."""
+    inner = private.backing_variable(source) if hasattr(source, "assign") else None
+    return inner if isinstance(inner, tf.Variable) else None
 
 
-def agree_on(structure: Any, what: str) -> Any:
-    """The structure, with rank 0's tensors wherever the ranks' differ."""
-    if state.agreed:
-        return structure
-    leaves = tf.nest.flatten(structure, expand_composites=False)
-    places = [i for i, leaf in enumerate(leaves) if transport.can_carry(leaf)]
-    if not places:
-        return structure
-    originals = [leaves[i] for i in places]
-    for place, original, agreed in zip(places, originals, transport.agree(originals, what)):
-        if isinstance(original, tf.Tensor):
-            vars(agreed).update(rows.attached(original))
-        leaves[place] = agreed
-    return tf.nest.pack_sequence_as(structure, leaves)
+def variables_among(sources: Iterable[Any]) -> list[Any]:
+    return [variable for variable in map(variable_of, sources) if variable is not None]
 
 
 def adopt(model: Any) -> None:
     """On a model's first call: check that all ranks built the same; share rank 0's weights."""
-    if id(model) in _known or state.scratch:
+    if id(model) in _known:
         return
     _known[id(model)] = model
     facts: dict[str, Any] = {}
@@ -53,26 +44,31 @@ def adopt(model: Any) -> None:
         facts[f"weight {place} of their model"] = kind
     line = "the first call of a model"
     world.current().require_same(facts, line, "Every rank must build the same model.")
-    fresh = watch(model.variables if not world.current().local_batches else model.trainable_weights)
-    with tf.init_scope(), private.record.stop_recording():
-        _put_right([v for v in fresh if v.is_initialized()])
+    start_alike(model.trainable_weights if world.current().local_batches else model.variables)
+
+
+def start_alike(sources: Iterable[Any]) -> None:
+    """Give the variables that are new to the periodic check rank 0's values."""
+    if fresh := watch(sources):
+        with tf.init_scope(), private.record.stop_recording():
+            _put_right([variable for variable in fresh if variable.is_initialized()])
 
 
 def watch(sources: Any) -> list[Any]:
     """Include these variables in the periodic check. Returns those that are new to it."""
-    fresh = [v for v in ledger.variables_among(sources) if id(v) not in _known]
-    fresh = [v for v in fresh if v.dtype != tf.string]
+    new = {id(v): v for v in variables_among(sources) if id(v) not in _known}
+    fresh = sorted((v for v in new.values() if v.dtype not in _OPAQUE), key=private.age)
     for variable in fresh:
         _known[id(variable)] = _watched[next(_serial)] = variable
     return fresh
 
 
-def trained(variables: list[Any]) -> None:
-    if tf.compat.v1.executing_eagerly_outside_functions() and not state.scratch:
-        fresh = watch(variables)
-        if tf.executing_eagerly():
-            _put_right(fresh)
-            _check_if_due()
+def trained(sources: Iterable[Any]) -> None:
+    if tf.executing_eagerly():
+        start_alike(sources)
+        _check_if_due()
+    elif tf.compat.v1.executing_eagerly_outside_functions():
+        watch(sources)
 
 
 def check() -> None:
@@ -85,13 +81,17 @@ def check() -> None:
     with private.record.stop_recording():
         drifted = _put_right(list(mine.values()))
     if drifted:
-        log.notice(
-            f"The ranks' copies of '{drifted[0].name}' had drifted apart, so all now have "
-            "rank 0's. Likely causes: unlike CPUs, non-deterministic kernels, or the clock."
-        )
+        report_drift(drifted[0].name)
     _interval = 1 if drifted else min(2 * _interval, LONGEST_INTERVAL)
     _next_check = _core.rounds() + _interval
     report_repairs()
+
+
+def report_drift(name: str) -> None:
+    log.notice(
+        f"The ranks' copies of '{name}' had drifted apart, so all now have rank 0's. Likely "
+        "causes: unlike CPUs, non-deterministic kernels, or the clock."
+    )
 
 
 def report_repairs() -> None:
@@ -123,7 +123,7 @@ def _check_if_due() -> None:
         check()
 
 
-def _after_function(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def after_function(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     _check_if_due()
     return result

@@ -1,4 +1,4 @@
-"""Where the running code stands: in a divided layer, on whole batches, or on its own."""
+"""Where the running code stands: on whole batches, in a divided layer, or on its own."""
 
 import contextlib
 import threading
@@ -7,19 +7,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from matex_comm.runtime import log, patching, world
-from matex_comm.tensorflow import private
+from matex_comm.runtime import world
+from matex_comm.tensorflow import ops, private
 
 
 class State(threading.local):
-    span: Any = None  # set inside a layer that runs on this rank's rows
-    region: Any = None  # set while a Functional or Sequential model hands tensors between layers
-    recorder: Any = None  # set while a layer is traced for the proof
-    scratch = False  # the graph under construction will never run
     solo = False  # this call must not communicate
-    agreed = False  # the ranks are known to hold the same batch
+    rows: Any = None  # set inside an eager layer that runs on this rank's rows
+    in_layer = False
     own_draws = False  # random ops must differ from the other ranks'
-    compiled = False  # alone, XLA would compile this step
+    stand_in: Any = None  # the divided form of the function that is being called
+    forward_call: Any = None  # what that call has just left for its backward function
 
 
 state = State()
@@ -44,15 +42,7 @@ def is_solo() -> bool:
 
 def can_communicate() -> bool:
     """Whether an op of ours may be added here."""
-    if is_solo() or state.span is not None or state.recorder is not None or private.is_saving():
-        return False
-    if private.in_xla():
-        log.notice(
-            "A tf.function with jit_compile=True runs replicated, as XLA cannot compile "
-            "collectives. Remove the flag, or move it to model.compile."
-        )
-        return False
-    return True
+    return not (is_solo() or state.rows or private.is_saving() or private.in_xla())
 
 
 def can_divide() -> bool:
@@ -69,20 +59,9 @@ def run_solo(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def install(stand_down: Callable[[str], None]) -> None:
-    def on_strategy(original: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
-        if not private.is_default_strategy(strategy):
-            stand_down("uses tf.distribute")
-        original(strategy, *args, **kwargs)
-
-    patching.wrap(private.Strategy, "__init__", on_strategy)
-    patching.wrap(private.function_context, "make_function_context", _trace_key)
-    # What asks for a concrete function exports it or runs it in tf.data: no place for our ops.
-    patching.wrap(private.Function, "get_concrete_function", run_solo)
-
-
-def _trace_key(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """A tf.function keeps a trace with collectives apart from one without."""
+def trace_key(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Local batches and divided iterators put collectives into the script's own traces. A
+    tf.function then keeps a second trace, without them."""
     key = original(*args, **kwargs)
-    mode = (is_solo(), state.recorder is not None, state.span is not None)
-    return key._replace(context=(key.context, mode)) if any(mode) else key
+    apart = is_solo() and (world.current().local_batches or ops.any_traced())
+    return key._replace(context=(key.context, "solo")) if apart else key

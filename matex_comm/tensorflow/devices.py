@@ -6,8 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from matex_comm import _core
-from matex_comm.runtime import log, patching, world
-from matex_comm.tensorflow import private
+from matex_comm.runtime import log, world
 
 CUDA_DRIVER = "libcuda.so.1"
 _placed = False
@@ -18,12 +17,8 @@ def choose(gpus: Sequence[Any], local_rank: int) -> Any:
     return gpus[local_rank % len(gpus)]
 
 
-def install() -> None:
+def before_first_op(original: Any, context: Any) -> None:
     """No GPU is sought until TensorFlow does: the script may yet set CUDA_VISIBLE_DEVICES."""
-    patching.wrap(private.Context, "ensure_initialized", _before_first_op)
-
-
-def _before_first_op(original: Any, context: Any) -> None:
     global _placed
     if not _placed:
         _placed = True

@@ -1,8 +1,7 @@
-"""The core's ops, each with its derivative.
+"""The core's ops, for Python code, each with its derivative.
 
-Inside a divided layer, a rank's cotangents are N times the true ones for its rows. One mean over
-ranks is then right for every variable, wherever it was used. Each derivative is made of these same
-ops, so higher derivatives follow.
+A gather is the transpose of a scatter, and a sum that of a share. So each derivative is made of
+these same ops, and higher derivatives follow.
 """
 
 import functools
@@ -22,16 +21,14 @@ LOCKSTEP, BUCKETS = 0, 1  # two lanes, so that buckets do not wait behind backpr
 _latest: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()
 
 
-def scatter(x: Tensor, span: Tensor, tally: bool = False, token: Tensor = None) -> Tensor:
+def scatter(x: Tensor, span: Tensor, token: Tensor = None) -> Tensor:
     """This rank's rows. A span is [start, stop, total, parts]; with one part, ops do nothing."""
-    return _on_rows("MatexScatter", x, span, token, "", flag=tally)
+    return _on_rows("MatexScatter", x, span, token, "")
 
 
-def gather(
-    x: Tensor, span: Tensor, what: str, verify: bool = False, token: Tensor = None
-) -> Tensor:
-    """All ranks' rows. With `verify`, the ranks must agree on the result's cotangent."""
-    return _on_rows("MatexGather", x, span, token, what, flag=verify)
+def gather(x: Tensor, span: Tensor, what: str, token: Tensor = None) -> Tensor:
+    """All ranks' rows."""
+    return _on_rows("MatexGather", x, span, token, what)
 
 
 def total(x: Tensor, span: Tensor, what: str, token: Tensor = None) -> Tensor:
@@ -41,9 +38,9 @@ def total(x: Tensor, span: Tensor, what: str, token: Tensor = None) -> Tensor:
     return _on_rows("MatexSum", x, span, token, what)
 
 
-def share(x: Tensor, span: Tensor, what: str) -> Tensor:
+def share(x: Tensor, span: Tensor, what: str, token: Tensor = None) -> Tensor:
     """A whole tensor that is about to be used with each rank's own rows."""
-    return _on_rows("MatexShare", x, span, None, what)
+    return _on_rows("MatexShare", x, span, token, what)
 
 
 def agree(xs: list[Tensor], what: str, root: Tensor = -1, token: Tensor = None) -> list[Tensor]:
@@ -75,8 +72,9 @@ def all_ranks() -> Tensor:
     return tf.constant([0, 0, 0, world.current().size], tf.int64)
 
 
-def parts(span: Tensor, like: Tensor) -> Tensor:
-    return tf.cast(span[3], like.dtype)
+def any_traced() -> bool:
+    """Whether a trace of the script's has ops of ours, as for a divided iterator."""
+    return bool(_latest)
 
 
 def has_lockstep(graph: Any) -> bool:
@@ -89,8 +87,8 @@ def begin_sequence() -> None:
         _latest.pop(private.graph(), None)
 
 
-def _on_rows(name: str, x: Tensor, span: Tensor, token: Tensor, what: str, flag: int = 0) -> Tensor:
-    [y] = _run(name, [LOCKSTEP], {"span": span, "x": x}, token, what, flag=flag)
+def _on_rows(name: str, x: Tensor, span: Tensor, token: Tensor, what: str) -> Tensor:
+    [y] = _run(name, [LOCKSTEP], {"span": span, "x": [x] if name == "MatexSum" else x}, token, what)
     if not tf.executing_eagerly() and x.shape.rank and y.shape.rank is None:
         y = tf.ensure_shape(y, [None, *x.shape[1:]])
     return y
@@ -147,24 +145,21 @@ def _like_input(op: Any, cotangent: Tensor) -> list[Tensor]:
 
 
 def _scatter_gradient(op: Any, cotangent: Tensor) -> list[Tensor]:
-    dy, span, what, token = _parameters(op, cotangent)
-    return _like_input(op, gather(dy / parts(span, dy), span, what, token=token))
+    return _like_input(op, gather(*_parameters(op, cotangent)))
 
 
 def _gather_gradient(op: Any, cotangent: Tensor) -> list[Tensor]:
     dy, span, what, token = _parameters(op, cotangent)
-    if op.get_attr("flag"):  # labels that differ between ranks show up here
-        [dy] = agree([dy], what, token=token)
-    return _like_input(op, scatter(dy, span, token=token) * parts(span, dy))
+    [dy] = agree([dy], what, token=token)  # labels that differ between ranks show up here
+    return _like_input(op, scatter(dy, span, token))
 
 
 def _total_gradient(op: Any, cotangent: Tensor) -> list[Tensor]:
-    return [None, None, total(*_parameters(op, cotangent))]
+    return [None, None, share(*_parameters(op, cotangent))]
 
 
 def _share_gradient(op: Any, cotangent: Tensor) -> list[Tensor]:
-    dy, span, what, token = _parameters(op, cotangent)
-    return [None, None, total(dy / parts(span, dy), span, what, token)]
+    return [None, None, total(*_parameters(op, cotangent))]
 
 
 def _pass_gradient(op: Any, *cotangents: Tensor) -> list[Tensor]:
@@ -194,7 +189,7 @@ def _vectorize(call: Any) -> Any:
     return [private.pfor_wrap(y, is_stacked) for y, is_stacked in zip(ys, stacked)]
 
 
-def install() -> None:
+def register() -> None:
     try:
         _core.register_ops(private.FRAMEWORK_LIBRARY)
     except OSError as error:

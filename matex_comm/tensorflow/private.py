@@ -1,5 +1,6 @@
-"""Every private name of TensorFlow and Keras that the split relies on, checked at the start."""
+"""Every private name of TensorFlow and Keras that we rely on, checked at the start."""
 
+import functools
 import importlib
 import operator
 from pathlib import Path
@@ -30,17 +31,38 @@ def _python(module: str, *attributes: str) -> Any:
     return _find("tensorflow.python." + module, *attributes)
 
 
-_eager = _python("eager.context", "context", "eager_mode", "Context.ensure_initialized")
-_pywrap = _python("pywrap_tfe", "TFE_Py_FastPathExecute", "TFE_Py_RegisterGradientFunction")
+_eager = _python("eager.context", "context", "eager_mode", "Context.call_function")
 _backprop = _python("eager.backprop", "_gradient_function", "record_gradient")
 _op_library = _python("framework.op_def_library", "_apply_op_helper")
 _control_flow_util = _python("ops.control_flow_util", "GraphOrParentsInXlaContext")
 _save_context = _python("saved_model.save_context", "in_save_context")
 _structure = _python("data.util.structure", "to_tensor_list", "from_compatible_tensor_list")
 _script_ops = _python("ops.script_ops", "_py_funcs")
-_tensor_util = _python("framework.tensor_util", "try_evaluate_constant")
+_op_definitions = _python("framework.op_def_registry", "get")
+_gradients = _python("ops.gradients_util", "PossibleTapeGradientTypes")
+_backprop_util = _python("eager.backprop_util", "IsTrainable")
+_variables = _python("ops.resource_variable_ops", "ResourceVariable", "variable_accessed")
+_forwardprop = _python("eager.forwardprop_util", "pack_tangents")
+_c_api = _python(
+    "client.pywrap_tf_session",
+    "TF_GraphImportGraphDefWithResults",
+    "TF_ImportGraphDefOptionsAddReturnOperation",
+    "TF_ImportGraphDefOptionsAddInputMapping",
+    "TF_ImportGraphDefOptionsRemapControlDependency",
+)
+_c_api_util = _python("framework.c_api_util", "ScopedTFImportGraphDefOptions", "tf_buffer")
+_functions = _python(
+    "eager.polymorphic_function.concrete_function",
+    "_FirstOrderTapeGradientFunctions._wrap_backward_function",
+)
 
-record = _python("eager.record", "stop_recording", "should_record_backprop")
+pywrap = _python(
+    "pywrap_tfe",
+    "TFE_ContextClearCaches",
+    "TFE_Py_FastPathExecute",
+    "TFE_Py_RegisterGradientFunction",
+)
+record = _python("eager.record", "stop_recording", "should_record_backprop", "record_operation")
 random_seed = _python("framework.random_seed", "get_seed")
 gen_random = _python("ops.gen_random_ops", "random_uniform", "random_standard_normal")
 gen_stateless_random = _python(
@@ -55,16 +77,19 @@ forward_rules = _python("eager.forwardprop", "_SPECIAL_CASES")._SPECIAL_CASES
 Context = _eager.Context
 eager_mode = _eager.eager_mode  # unlike `tf.init_scope`, it lets tapes record
 Function = _python("eager.polymorphic_function.polymorphic_function", "Function").Function
-func_graph = _python(
-    "framework.func_graph", "FuncGraph._create_op_internal", "func_graph_from_py_func"
-)
+func_graph = _python("framework.func_graph", "func_graph_from_py_func")
+AtomicFunction = _python(
+    "eager.polymorphic_function.atomic_function", "AtomicFunction.call_flat"
+).AtomicFunction
+FirstOrderFunctions = _functions._FirstOrderTapeGradientFunctions
+FunctionDef = _find("tensorflow.core.framework.function_pb2", "FunctionDef").FunctionDef
+REFERENCE_SHIFT = 100  # from a type's number to that of a TF 1 reference to it
 Iterator = _python("data.ops.iterator_ops", "OwnedIterator._next_internal").OwnedIterator
-ResourceVariable = _python("ops.resource_variable_ops", "ResourceVariable").ResourceVariable
-Session = _python("client.session", "BaseSession.run").BaseSession
+ResourceVariable = _variables.ResourceVariable
+Session = _python("client.session", "BaseSession._do_run").BaseSession
 Strategy = _python("distribute.distribute_lib", "StrategyBase").StrategyBase
 RegisterPFor = _python("ops.parallel_for.pfor", "RegisterPFor", "wrap").RegisterPFor
 pfor_wrap = _python("ops.parallel_for.pfor").wrap
-evaluate_constant = _tensor_util.try_evaluate_constant
 FRAMEWORK_LIBRARY = str(Path(tf.sysconfig.get_lib()) / "libtensorflow_framework.so.2")
 
 
@@ -73,7 +98,7 @@ def run_op(name: str, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any
     if tf.executing_eagerly():
         flat = [item for pair in attributes.items() for item in pair]
         try:
-            return _pywrap.TFE_Py_FastPathExecute(
+            return pywrap.TFE_Py_FastPathExecute(
                 _eager.context(), name, None, *inputs.values(), *flat
             )
         except Exception as error:
@@ -92,7 +117,7 @@ def set_gradient_callback(callback: Any) -> None:
     """Have eager backprop call `callback(differentiate, op_name, *rest)` for each op; or stop."""
     original = _backprop._gradient_function
     hooked = (lambda *args: callback(original, *args)) if callback else original
-    _pywrap.TFE_Py_RegisterGradientFunction(hooked)
+    pywrap.TFE_Py_RegisterGradientFunction(hooked)
 
 
 def with_autograph(function: Any) -> Any:
@@ -121,18 +146,6 @@ def op_count() -> int:
     return graph().version
 
 
-def limit_ops(graph: Any, most: float) -> None:
-    """Make the graph raise OverflowError for an op beyond this many."""
-    create = graph._create_op_internal
-
-    def limited(*args: Any, **kwargs: Any) -> Any:
-        if graph.version > most:
-            raise OverflowError(f"more than {most} ops")
-        return create(*args, **kwargs)
-
-    graph._create_op_internal = limited
-
-
 def is_stateful(op: Any) -> bool:
     return op._is_stateful
 
@@ -141,8 +154,131 @@ def run_after(op: Any, earlier: Any) -> None:
     op._add_control_input(earlier)
 
 
-def replace_input(op: Any, index: int, tensor: Any) -> None:
-    op._update_input(index, tensor)
+@functools.cache
+def op_definition(op: str) -> Any:
+    return _op_definitions.get(op)
+
+
+def signature_of(function_name: str) -> Any:
+    return _eager.context().get_function_def(function_name).signature
+
+
+def definition_of(function: Any) -> Any:
+    return function.cached_definition
+
+
+def trace_of(function: Any) -> Any:
+    """The graph that the function was made from. TF 1's `Defun` has none."""
+    return getattr(function, "graph", None)
+
+
+def functions_in(graph: Any) -> list[Any]:
+    return list(graph._functions.values())
+
+
+def functions_within(function: Any) -> list[Any]:
+    trace = trace_of(function)
+    return [*getattr(function, "children", ()), *(functions_in(trace) if trace else ())]
+
+
+def atomic(concrete_function: Any) -> Any:
+    return concrete_function._inference_function
+
+
+def pair_of(tape_functions: Any) -> tuple[Any, Any, int]:
+    """The forward graph and backward function, and how many outputs the script gets."""
+    return (
+        tape_functions._forward_graph,
+        tape_functions._backward,
+        tape_functions._num_inference_outputs,
+    )
+
+
+def call_concrete(function: Any, args: list[Any], captures: list[Any]) -> Any:
+    return function._call_flat(args, captures)
+
+
+def register(definitions: list[Any]) -> None:
+    for definition in definitions:
+        _eager.context().add_function_def(definition)
+
+
+def unregister(names: list[str]) -> None:
+    for name in reversed(names):
+        _eager.context().remove_function(name)
+
+
+def call_registered(name: str, args: list[Any], outputs: int) -> list[Any]:
+    return list(_eager.context().call_function(name.encode(), args, outputs) or ())
+
+
+def import_unseen(
+    graph: Any, graph_def: Any, inputs: dict[str, Any], wanted: list[str]
+) -> dict[str, "Unseen"]:
+    """Add ops to a graph for its sessions alone, and return the `wanted` ones. Python's list of
+    its ops, from whose length the script's later ops take their seeds, stays as it is."""
+    scoped = _c_api_util.ScopedTFImportGraphDefOptions()
+    for name, source in inputs.items():
+        if isinstance(source, tf.Operation):
+            _c_api.TF_ImportGraphDefOptionsRemapControlDependency(
+                scoped.options, name, source._c_op
+            )
+        else:
+            _c_api.TF_ImportGraphDefOptionsAddInputMapping(
+                scoped.options, name, 0, source._as_tf_output()
+            )
+    for name in wanted:
+        _c_api.TF_ImportGraphDefOptionsAddReturnOperation(scoped.options, name)
+    with (
+        graph._mutation_lock(),
+        _c_api_util.tf_buffer(graph_def.SerializeToString()) as buffer,
+        graph._c_graph.get() as c_graph,
+    ):
+        results = _c_api.TF_GraphImportGraphDefWithResults(c_graph, buffer, scoped.options)
+    found = _c_api.TF_ImportGraphDefResultsReturnOperations(results)
+    _c_api.TF_DeleteImportGraphDefResults(results)
+    return dict(zip(wanted, map(Unseen, found)))
+
+
+class Unseen:
+    """Such an op, or one of its outputs, as `Session._do_run` takes them."""
+
+    def __init__(self, c_op: Any, index: int = 0) -> None:
+        self._c_op, self._index = c_op, index
+
+    def output(self, index: int) -> "Unseen":
+        return Unseen(self._c_op, index)
+
+    def _as_tf_output(self) -> Any:
+        return _c_api_util.tf_output(self._c_op, self._index)
+
+
+def in_forward_mode(tensors: list[Any]) -> bool:
+    return bool(_forwardprop.pack_tangents(tensors).tangents)
+
+
+def allows_more_than_a_gradient(tensors: list[Any]) -> bool:
+    """Whether several tapes, a persistent one or a forward accumulator watch any of these."""
+    kind = _gradients.PossibleTapeGradientTypes(tensors)
+    return kind == _gradients.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER or in_forward_mode(tensors)
+
+
+def access(variables: list[Any]) -> list[Any]:
+    """Let the tapes know that these are about to be read."""
+    for variable in variables:
+        _variables.variable_accessed(variable)
+    return variables
+
+
+def is_trainable(dtype: Any) -> bool:
+    return _backprop_util.IsTrainable(dtype)
+
+
+def age(variable: Any) -> int:
+    """Variables are numbered in the order of their creation, though not alike on all ranks."""
+    handle = variable.handle if isinstance(variable, _variables.BaseResourceVariable) else variable
+    is_eager = isinstance(handle, tf.Tensor) and not tf.is_symbolic_tensor(handle)
+    return handle._id if is_eager else op_number(handle.op)
 
 
 def in_xla() -> bool:
@@ -203,11 +339,8 @@ class Keras:
         self.Layer, self.Model = module.layers.Layer, module.Model
         self.Sequential, self.CallbackList = module.Sequential, module.callbacks.CallbackList
         self.messages = self._source("utils.io_utils", "print_msg")
-        self.MetricWrapper = module.metrics.MeanMetricWrapper
-        self.LossWrapper = module.losses.MeanSquaredError.__base__
         if self.is_3:
             self.Functional = self._source("models.functional", "Functional").Functional
-            self.Operation = self._source("ops.operation", "Operation").Operation
             self.KerasTensor = module.KerasTensor
             self.Optimizer = module.optimizers.Optimizer
             self.PyDatasetAdapter = self._source(
@@ -221,7 +354,6 @@ class Keras:
             self.Functional = self._source("engine.functional", "Functional").Functional
             self.KerasTensor = self._source("engine.keras_tensor", "KerasTensor").KerasTensor
             self.Optimizer = self._source("optimizers.optimizer", "Optimizer").Optimizer
-            self._layer_utils = self._source("engine.base_layer_utils", "call_context")
             self.epoch_logs = "_validate_and_get_metrics_result"
         _find(self.name, f"Model.{self.epoch_logs}", "layers.Layer._flatten_layers")
         _find(self.name, "layers.BatchNormalization._moments")
@@ -236,11 +368,14 @@ class Keras:
         scopes = map(self._global.get_global_attribute, ("stateless_scope", "symbolic_scope"))
         return any(scope is not None for scope in scopes)
 
-    def inherited_training(self) -> object:
-        """The `training` flag that a layer takes from its caller."""
+    def calls_in(self, model: Any) -> list[tuple[Any, Any]]:
+        """Each call in a Functional or Sequential model: the layer, and its arguments."""
+        model = getattr(model, "_functional", None) or model
+        nodes = (n for each in getattr(model, "_nodes_by_depth", {}).values() for n in each)
+        calls = [node for node in nodes if not node.is_input]
         if self.is_3:
-            return getattr(self._global.get_global_attribute("current_call_ctx"), "training", None)
-        return getattr(self._layer_utils.call_context(), "training", None)
+            return [(n.operation, (n.arguments.args, n.arguments.kwargs)) for n in calls]
+        return [(n.layer, (n.call_args, n.call_kwargs)) for n in calls]
 
 
 def layers_in(layer: Any) -> list[Any]:
@@ -251,13 +386,8 @@ def layers_in(layer: Any) -> list[Any]:
 def backing_variable(variable: Any) -> Any:
     """Without the cast that either Keras adds under mixed precision."""
     if isinstance(variable, tf.Variable):
-        return variable._variable if is_autocast(variable) else variable
+        return variable._variable if type(variable).__name__ == "AutoCastVariable" else variable
     return getattr(variable, "_value", None)
-
-
-def is_autocast(keras_variable: Any) -> bool:
-    """Whether a layer reads the variable in its compute type."""
-    return getattr(keras_variable, "_autocast", type(keras_variable).__name__ == "AutoCastVariable")
 
 
 def is_rematerialized(layer: Any) -> bool:
@@ -266,16 +396,6 @@ def is_rematerialized(layer: Any) -> bool:
 
 def attention_axes(layer: Any) -> Any:
     return getattr(layer, "_attention_axes", None)
-
-
-def wrapped_function(loss_or_metric: Any) -> tuple[Any, dict[str, Any]]:
-    """The function that a built-in loss or metric calls, and its keywords."""
-    function = getattr(loss_or_metric, "fn", None) or getattr(loss_or_metric, "_fn", None)
-    return function, getattr(loss_or_metric, "_fn_kwargs", {})
-
-
-def set_metric_function(metric: Any, function: Any) -> None:
-    vars(metric)["_fn"] = function
 
 
 def set_jit_compile(model: Any, value: object) -> None:

@@ -1,0 +1,108 @@
+"""A `tf.function`, divided as it is called. The script's own stays the serial one, for export."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from matex_comm.runtime import world
+from matex_comm.tensorflow import consistency, context, private
+from matex_comm.tensorflow.calls import pairs, plans
+from matex_comm.tensorflow.context import state
+from matex_comm.tensorflow.graphs import reading, writing
+from matex_comm.tensorflow.graphs.ir import Graph
+from matex_comm.tensorflow.partition import rules
+
+Tensor = Any
+Divided = Callable[[list[Tensor]], list[Tensor]]
+# A graph with these was traced for one rank's rows already, as a Jacobian's is in eager code.
+_ON_ROWS = {"MatexScatter", "MatexGather", "MatexSum", "MatexShare", "MatexStart"}
+
+
+@dataclass
+class _Record:
+    """What we know of one of the script's functions, for as long as it lives."""
+
+    is_worth_it: bool
+    models: list[Any]  # weak references to the Keras layers that it calls
+    unranked: list[int]  # the arguments whose rank is known only at the call
+    divided: dict[tuple[int, ...], Divided | None] = field(default_factory=dict)  # by those ranks
+
+
+_records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
+_layers: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()  # by trace
+
+
+def note_layer(layer: Any) -> None:
+    """The graph being traced calls this layer."""
+    _layers.setdefault(private.graph(), []).append(weakref.ref(layer))
+
+
+def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
+    if not tf.executing_eagerly():
+        return original(function, *args)
+    divided = _divided(function, args) if context.can_divide() else None
+    # Python that the graph calls back may run on this thread, between two of its collectives.
+    with context.setting(solo=True, stand_in=divided):
+        return original(function, *args)
+
+
+def call_function(original: Any, eager: Any, name: bytes, args: list[Tensor], outputs: int) -> Any:
+    divided, state.stand_in = state.stand_in, None
+    return (divided(args) or None) if divided else original(eager, name, args, outputs)
+
+
+def _divided(function: Any, args: tuple[Tensor, ...]) -> Divided | None:
+    if function not in _records:
+        _records[function] = _survey(function)
+    record = _records[function]
+    # A script that knows its rank may use other functions for work of that rank's own.
+    if not record.is_worth_it or (world.current().script_knows_rank and not record.models):
+        return None
+    ranks = tuple(args[place].shape.rank for place in record.unranked)
+    if ranks not in record.divided:
+        for model in filter(None, (reference() for reference in record.models)):
+            consistency.adopt(model)
+        record.divided[ranks] = _divide(function, args, record.unranked)
+        consistency.start_alike(private.trace_of(function).variables)
+    return record.divided[ranks]
+
+
+def _survey(function: Any) -> _Record:
+    library = reading.Library([function])
+    ops, inputs = library.ops(), private.trace_of(function).inputs
+    return _Record(
+        is_worth_it=not ops.isdisjoint(rules.HEAVY) and ops.isdisjoint(_ON_ROWS),
+        models=[layer for trace in library.traces() if trace for layer in _layers.get(trace, ())],
+        unranked=[place for place, tensor in enumerate(inputs) if tensor.shape.rank is None],
+    )
+
+
+def _divide(function: Any, args: tuple[Tensor, ...], unranked: list[int]) -> Divided | None:
+    pair = pairs.pair_of(function)
+
+    def read() -> Graph:
+        graph = reading.read_function(function, reading.Library([function]))
+        for place in unranked:
+            graph.args[place].traced = lambda _, rank=args[place].shape.rank: (None,) * rank  # type: ignore[misc]
+        return pair.join(graph) if pair else graph
+
+    if not reading.can_open(function):
+        return None
+    name = f"The function '{private.trace_of(function).name}'"
+    plan = plans.agreed(read, name, _identities([*args, *(pair.captures if pair else ())]))
+    if plan is None:
+        return None
+    return pair.part(plan) if pair else writing.Registered(plan.graph)
+
+
+def _identities(args: list[Tensor]) -> list[int]:
+    """Ranks may capture variables in different orders, but they made them in the same."""
+    ages = sorted(private.serial_number(arg) or 0 for arg in args if arg.dtype == tf.resource)
+    places = {age: place for place, age in enumerate(ages)}
+    return [
+        -2 - places[private.serial_number(arg) or 0] if arg.dtype == tf.resource else place
+        for place, arg in enumerate(args)
+    ]

@@ -1,0 +1,1 @@
+"""Graphs as plain Python objects: read from TensorFlow, changed, and written back."""

@@ -1,0 +1,164 @@
+"""Restates a few ops in terms that can be divided. Each rewrite keeps the graph's meaning."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from matex_comm.tensorflow.graphs import ir, reading
+from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
+
+# (x, axes) -> the mean and the mean square, in float64, with the reduced axes kept.
+MOMENTS = "_Moments"
+Readers = dict[Value, list[Node | None]]
+Rewrite = Callable[[Builder, Node, Readers], dict[Value, Value]]
+
+
+def lower(graph: Graph) -> None:
+    for each in graph.graphs():
+        apply(each, _choose)
+        apply(each, lambda node: _join_moments if node.op == "Mean" else None)
+
+
+def apply(graph: Graph, choose: Callable[[Node], Rewrite | None]) -> None:
+    """A rewrite adds nodes, and returns the values that take the place of others."""
+    rewrites = {node: rewrite for node in graph.nodes if (rewrite := choose(node))}
+    if not rewrites:
+        return
+    readers, nodes, changes = graph.readers(), graph.nodes, {}
+    graph.nodes = []
+    builder = Builder(graph)
+    for node in nodes:
+        first = len(graph.nodes)
+        if node in rewrites and (changed := rewrites[node](builder, node, readers)):
+            changes.update(changed)
+            node.stateful = False
+            for added in graph.nodes[first:]:
+                if added.op != "Const":
+                    added.control, added.device = added.control + node.control, node.device
+        graph.nodes.append(node)
+    graph.substitute(changes)
+    graph.tidy()
+
+
+def _choose(node: Node) -> Rewrite | None:
+    if node.op.startswith("FusedBatchNorm") and node.attr("is_training"):
+        return _batch_norm_gradient if "Grad" in node.op else _batch_norm
+    if node.op == "Sum" and node.inputs[1].node.op == "BroadcastGradientArgs":
+        return _keep_axes
+    is_draw = node.op.startswith("Stateless") or "Random" in node.op or "Normal" in node.op
+    return _draw_as_xla_does if reading.COMPILE in node.attrs and is_draw else None
+
+
+def _keep_axes(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
+    """The rank of the sum then does not depend on sizes."""
+    if all(reader and reader.op == "Reshape" for reader in readers[node.outputs[0]]):
+        node.set(keep_dims=True)
+    return {}
+
+
+def _draw_as_xla_does(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
+    """XLA has its own numbers, so a stateless draw is always compiled. Its seed for a stateful
+    one would differ between ranks, so that is never compiled."""
+    node.attrs = {key: value for key, value in node.attrs.items() if not key.startswith("_Xla")}
+    if node.stateful:
+        return {}
+    body = Graph([ir.argument(f"input_{i}", value.dtype) for i, value in enumerate(node.inputs)])
+    body.outputs = Builder(body).copy(node, [arg.outputs[0] for arg in body.args]).outputs
+    types, body.compiled = [value.dtype for value in node.outputs], True
+    call = b.node("PartitionedCall", node.inputs, Tout=types, **{reading.MUST_COMPILE: True})
+    call.bodies, call.traced = [body], node.traced
+    return dict(zip(node.outputs, call.outputs))
+
+
+def _join_moments(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
+    """A variance around a mean over rows. As one op, the ranks meet once for both."""
+    squares = node.inputs[0].node
+    if squares.op != "SquaredDifference" or node.outputs[0].dtype != tf.float32:
+        return {}
+    x, centre = squares.inputs
+    mean = centre.node.inputs[0].node if centre.node.op == "StopGradient" else centre.node
+    axes = _constant(node.inputs[1])
+    if not (
+        mean.op == "Mean"
+        and mean.inputs[0] is x
+        and mean.attr("keep_dims")
+        and node.attr("keep_dims")
+        and axes
+        and 0 in axes
+        and axes == _constant(mean.inputs[1])
+        and set(node.control) <= {*mean.control}
+    ):
+        return {}
+    dtypes = [tf.float64, tf.float64]
+    first, second = b.add(Node(MOMENTS, node.name, [x, mean.inputs[1]], dtypes=dtypes)).outputs
+    variance = b("Maximum", b("Sub", second, b("Square", first)), b.constant(0, tf.float64))
+    for reader in readers[squares.outputs[0]]:
+        if reader and reader.op == "Shape":
+            reader.inputs = [x]
+    return {
+        mean.outputs[0]: b.cast(first, tf.float32),
+        node.outputs[0]: b.cast(variance, tf.float32),
+    }
+
+
+def _constant(value: Value) -> list[int] | None:
+    if value.node.op != "Const":
+        return None
+    return tf.make_ndarray(value.node.attr("value")).ravel().tolist()
+
+
+class _Channels:
+    """Arithmetic for a fused BatchNormalization, whose one op cannot pause for the other ranks."""
+
+    def __init__(self, b: Builder, node: Node, x: Value, scale: Value) -> None:
+        layout = node.attr("data_format")
+        self.b, self.x = b, b.cast(x, scale.dtype)
+        self.axes = b.constant([axis for axis, name in enumerate(layout) if name != "C"])
+        self._shape = b.constant([-1 if name == "C" else 1 for name in layout])
+        self.epsilon = b.constant(node.attr("epsilon"), scale.dtype)
+        sizes = [b("Size", value, out_type=tf.int64) for value in (x, scale)]
+        self.count = b.cast(b("FloorDiv", *sizes), scale.dtype)
+
+    def spread(self, vector: Value) -> Value:
+        return self.b("Reshape", vector, self._shape)
+
+    def flat(self, value: Value) -> Value:
+        return self.b("Reshape", value, self.b.constant([-1]))
+
+
+def _batch_norm(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
+    x, scale, offset, old_mean, old_variance = node.inputs
+    c, dtype = _Channels(b, node, x, scale), scale.dtype
+    mean = b("Mean", c.x, c.axes, keep_dims=True)
+    variance = b("Mean", b("SquaredDifference", c.x, mean), c.axes, keep_dims=True)
+    mean, variance = c.flat(mean), c.flat(variance)
+    layout = {"epsilon": node.attr("epsilon"), "data_format": node.attr("data_format")}
+    y = b("FusedBatchNormV3", x, scale, offset, mean, variance, is_training=False, **layout)
+    one = b.constant(1, dtype)
+    correction = b("RealDiv", c.count, b("Maximum", b("Sub", c.count, one), one))
+    running = [mean, b("Mul", variance, correction)]
+    if (factor := node.attr("exponential_avg_factor", 1)) != 1:
+        running = [
+            b("AddV2", b("Mul", old, b.constant(1 - factor, dtype)), b("Mul", new, share))
+            for old, new in zip((old_mean, old_variance), running)
+            for share in [b.constant(factor, dtype)]
+        ]
+    # Only the gradient reads the last three, and it is restated too.
+    return dict(zip(node.outputs, [y, *running, mean, variance, b.constant(0, dtype)]))
+
+
+def _batch_norm_gradient(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
+    dy, x, scale, mean, variance = node.inputs[:5]
+    c = _Channels(b, node, x, scale)
+    dy = b.cast(dy, scale.dtype)
+    inverse = b("Rsqrt", b("AddV2", variance, c.epsilon))
+    centred = b("Sub", c.x, c.spread(mean))
+    d_offset = b("Sum", dy, c.axes)
+    d_scale = b("Mul", b("Sum", b("Mul", dy, centred), c.axes), inverse)
+    slope = c.spread(b("RealDiv", b("Mul", d_scale, inverse), c.count))
+    rest = b(
+        "Sub", b("Sub", dy, c.spread(b("RealDiv", d_offset, c.count))), b("Mul", centred, slope)
+    )
+    dx = b.cast(b("Mul", rest, c.spread(b("Mul", scale, inverse))), x.dtype)
+    empty = b.constant([], scale.dtype)
+    return dict(zip(node.outputs, [dx, d_scale, d_offset, empty, empty]))

@@ -1,0 +1,147 @@
+"""Reads a traced function, with the functions that it calls put in their callers' place."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from matex_comm.tensorflow import private
+from matex_comm.tensorflow.graphs import ir
+from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
+
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+MUST_COMPILE, COMPILE = "_XlaMustCompile", "_XlaCompile"
+
+
+class Library:
+    """The functions that some graphs can reach, by name."""
+
+    def __init__(self, functions: Iterable[Any]) -> None:
+        self._functions: dict[str, Any] = {}
+        waiting = list(functions)
+        while waiting:
+            function = waiting.pop()
+            name = private.definition_of(function).signature.name
+            if name not in self._functions:
+                self._functions[name] = function
+                waiting += private.functions_within(function)
+
+    def get(self, name: str) -> Any:
+        return self._functions.get(name)
+
+    def traces(self) -> list[Any]:
+        return [private.trace_of(function) for function in self._functions.values()]
+
+    def ops(self) -> set[str]:
+        definitions = map(private.definition_of, self._functions.values())
+        return {node.op for definition in definitions for node in definition.node_def}
+
+
+def read_function(function: Any, library: Library, compiled: bool = False) -> Graph:
+    definition, trace = private.definition_of(function), private.trace_of(function)
+    inputs = getattr(trace, "inputs", ())
+    graph = Graph(template=definition)
+    for place, arg in enumerate(definition.signature.input_arg):
+        shape = ir.static_shape(inputs[place].shape) if place < len(inputs) else None
+        graph.args.append(ir.argument(arg.name, tf.as_dtype(arg.type), shape))
+    args = [arg.outputs[0] for arg in graph.args]
+    graph.outputs = _read_into(graph, function, args, library, "", compiled)
+    graph.tidy()
+    return graph
+
+
+def _read_into(
+    graph: Graph, function: Any, args: list[Value], library: Library, prefix: str, compiled: bool
+) -> list[Value]:
+    """Append the function's nodes to the graph, and return its outputs."""
+    definition, trace = private.definition_of(function), private.trace_of(function)
+    compiled |= MUST_COMPILE in definition.attr and definition.attr[MUST_COMPILE].b
+    values = {arg.name: value for arg, value in zip(definition.signature.input_arg, args)}
+    nodes = {name: value.node for name, value in values.items()}
+    own = []
+    for proto in definition.node_def:
+        signature = private.op_definition(proto.op) or _signature(library.get(proto.op))
+        slots = ir.output_slots(signature, proto.attr)
+        node = Node(proto.op, prefix + proto.name, (), proto.attr, [dtype for _, dtype in slots])
+        node.device = proto.device
+        node.traced = functools.partial(_traced, trace, proto.name, proto.op)
+        nodes[proto.name] = node
+        values.update((f"{proto.name}:{slot}", v) for (slot, _), v in zip(slots, node.outputs))
+        own.append(node)
+    for proto, node in zip(definition.node_def, own):
+        node.inputs = [values[name] for name in proto.input if name[0] != "^"]
+        node.control = [nodes[name[1:]] for name in proto.input if name[0] == "^"]
+    outputs = [values[definition.ret[arg.name]] for arg in definition.signature.output_arg]
+    return append(graph, ir.in_order(own), outputs, library, compiled)
+
+
+def append(
+    graph: Graph, nodes: list[Node], outputs: list[Value], library: Library, compiled: bool = False
+) -> list[Value]:
+    """Append these nodes, opening calls and reading bodies. Returns what became of `outputs`."""
+    moved: dict[Value, Value] = {}
+    for node in nodes:
+        node.inputs = [moved.get(value, value) for value in node.inputs]
+        callee = library.get(node.attrs["f"].func.name if node.op in _CALLS else node.op)
+        if node.op == "IdentityN" or (callee is not None and can_open(callee)):
+            results = node.outputs
+            moved.update(zip(results, _open(graph, node, callee, library, compiled)))
+        elif node.op in ir.BODIES:
+            bodies = [library.get(name) for name in _body_names(node)]
+            if None not in bodies:
+                node.bodies = [read_function(body, library, compiled) for body in bodies]
+        elif compiled:
+            node.set(**{COMPILE: True, "_XlaScope": "matex"})
+        graph.nodes.append(node)
+    return [moved.get(value, value) for value in outputs]
+
+
+def _open(graph: Graph, call: Node, callee: Any, library: Library, compiled: bool) -> list[Value]:
+    """Append what the call does. The call itself becomes a mark of its end, for control edges."""
+    begin = [ir.Builder(graph).node("NoOp")] if call.control else []
+    for node in begin:
+        node.control = call.control
+    first = len(graph.nodes)
+    if callee is not None:
+        outputs = _read_into(graph, callee, call.inputs, library, call.name + "/", compiled)
+        inner = graph.nodes[first:]
+        members = set(inner)
+        for node in inner:
+            node.device = node.device or call.device
+            if members.isdisjoint(node.sources()):
+                node.control += begin
+        ends = [node for node in inner if node.stateful]
+    else:
+        outputs = [ir.Builder(graph)("Identity", value) for value in call.inputs]
+        ends = [value.node for value in outputs]
+        for node in ends:
+            node.control += begin
+    call.op, call.inputs, call.attrs, call.stateful = "NoOp", [], {}, False
+    call.control, call.outputs = begin + ends, []
+    return outputs
+
+
+def can_open(function: Any) -> bool:
+    """Not one that TensorFlow swaps for cuDNN's, or that has ops which only XLA can run."""
+    definition = private.definition_of(function)
+    if "api_implements" in definition.attr and tf.config.get_visible_devices("GPU"):
+        return False
+    return not any(node.op.startswith("Xla") for node in definition.node_def)
+
+
+def _body_names(node: Node) -> list[str]:
+    values = [node.attrs[name] for name in ir.BODIES[node.op]]
+    return [function.name for value in values for function in value.list.func or [value.func]]
+
+
+def _signature(function: Any) -> Any:
+    return private.definition_of(function).signature
+
+
+def _traced(trace: Any, name: str, op: str, index: int) -> ir.StaticShape:
+    try:
+        found = trace.get_operation_by_name(name)
+    except (KeyError, AttributeError):
+        return None
+    return ir.static_shape(found.outputs[index].shape) if found.type == op else None

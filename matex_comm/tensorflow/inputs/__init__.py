@@ -1,0 +1,1 @@
+"""Input pipelines and loaders whose work the ranks share."""

@@ -1,0 +1,1 @@
+"""MATEX_BATCH=local: each rank feeds its own batch."""

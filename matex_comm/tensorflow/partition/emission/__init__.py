@@ -1,0 +1,1 @@
+"""Writes the divided graph that a plan describes."""

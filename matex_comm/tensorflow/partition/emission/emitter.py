@@ -1,0 +1,219 @@
+"""Writes one graph's ops, each on the placements that its step asks for."""
+
+import functools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
+from matex_comm.tensorflow.partition import dims
+from matex_comm.tensorflow.partition.dims import Scope, Symbol
+from matex_comm.tensorflow.partition.emission import bodies
+from matex_comm.tensorflow.partition.emission.meetings import Lanes
+from matex_comm.tensorflow.partition.emission.shares import Share
+from matex_comm.tensorflow.partition.emission.traffic import Job, Traffic
+from matex_comm.tensorflow.partition.emission.waves import Waves
+from matex_comm.tensorflow.partition.flow import LATER, flow_of
+from matex_comm.tensorflow.partition.placements import WHOLE, Placement, Span, Split, Step
+from matex_comm.tensorflow.partition.planner import MEASURES
+from matex_comm.tensorflow.partition.rules import HEAVY, Site
+
+
+class _Rows(NamedTuple):
+    share: Share
+    lanes: Lanes
+    what: str
+
+    def scalar(self, name: str, builder: Builder) -> Value:
+        return self.share.scalar(name, builder)
+
+    def gather(self, value: Value, builder: Builder) -> Value:
+        return self.lanes.gather(self.share, value, self.what)
+
+
+class Emitter:
+    def __init__(self, job: Job, source: Graph, outer: dict[Scope, "Emitter"]) -> None:
+        self._job, self._source = job, source
+        self._planner, self._analysis = job.planner, job.planner.analysis
+        self._emitters = {**outer, self._analysis.scopes[source]: self}
+        self._graph = Graph(template=source.template)
+        self._b = Builder(self._graph)
+        self._lanes = Lanes(self._b)
+        self._made: dict[tuple[Value, Placement], Value] = {}
+        self._ends: dict[Node, list[Node]] = {}  # what a control edge from each op now comes from
+        self._shares: dict[Span, Share] = {}
+        self._lengths: dict[Symbol, Value] = {}
+        self._local_shapes: dict[tuple[Value, Split], Value] = {}
+        self.splits: dict[int, tuple[int, Value]] = {}  # for LATER's inputs: the axis and the span
+
+    def emit(self, outputs: list[Placement]) -> Graph:
+        source, graph = self._source, self._graph
+        traffic = Traffic(self._job, source, outputs, self._lanes, self._share)
+        waves = Waves(source, traffic.needs, self._planner.opening(source))
+        for arg in source.args:
+            value = arg.outputs[0]
+            graph.args.append(bodies.argument(arg, self._planner.placements[value]))
+            self._keep(arg, graph.args[-1].outputs, graph.args[-1:], traffic)
+        while True:
+            first = len(graph.nodes)
+            for node in waves.wave():
+                self._keep(node, *self._write(node), traffic)
+            if not (wholes := traffic.meet(graph.nodes[first:])):
+                break
+            self._made.update({(value, WHOLE): whole for value, whole in wholes.items()})
+            waves.happened(wholes)
+        assert waves.finished, "some ops wait for each other"
+        graph.outputs = [self._get(value, want) for value, want in zip(source.outputs, outputs)]
+        self._count()
+        graph.tidy()
+        return graph
+
+    def _keep(self, node: Node, outputs: list[Value], ends: list[Node], traffic: Traffic) -> None:
+        self._ends[node] = ends
+        for value, made in zip(node.outputs, outputs):
+            self._made[value, self._planner.placements[value]] = made
+            traffic.produced(value, made)
+
+    def _get(self, value: Value, want: Placement | None) -> Value:
+        want = want or self._planner.placements[value]
+        if (value, want) not in self._made:
+            share, whole = self._share(want.span), self._made[value, WHOLE]  # type: ignore[union-attr]
+            if isinstance(want, Split):
+                shape = self._analysis.fact(value).shape or ()
+                self._made[value, want] = share.slice(self._b, whole, want.axis, shape)
+            else:
+                self._made[value, want] = share.part(self._b, whole)
+        return self._made[value, want]
+
+    def _share(self, span: Span) -> Share:
+        home = self._emitters[span.home]
+        if span not in home._shares:
+            home._shares[span] = Share(
+                span, home._b, self._length, self._job.rank, self._planner.size
+            )
+        return home._shares[span]
+
+    def _length(self, symbol: Symbol) -> Value:
+        """No symbol stands for an axis that is cut, so a part has the whole's length there."""
+        home = self._emitters[symbol.scope]
+        if symbol not in home._lengths:
+            shape = home._b("Shape", home._get(symbol.value, None))
+            home._lengths[symbol] = home._b.item(shape, symbol.axis)
+        return home._lengths[symbol]
+
+    def _write(self, node: Node) -> tuple[list[Value], list[Node]]:
+        """The op's outputs as they lie, and the ops that end it."""
+        step, rule = self._planner.steps.get(node), self._analysis.rules.get(node)
+        inputs = [self._get(v, want) for v, want in zip(node.inputs, self._planner.wants(node))]
+        if step and node.op in MEASURES and node.op != "Rank":
+            outputs = [self._measure(node, *pair) for pair in zip(node.inputs, inputs)]
+            return outputs, [value.node for value in outputs]
+        if step and flow_of(node):
+            made = self._nested(node, step, inputs)
+            outputs, ends = made.outputs, [made]
+        elif step and step.span and not rule:
+            outputs = self._container(node, inputs)
+            ends = [outputs[0].node]
+        elif rule:
+            rows = None
+            if step and step.span:
+                rows = _Rows(self._share(step.span), self._lanes, node.name)
+                for place, axes in rule.sizes.items():
+                    if step.label in axes:
+                        cut = Split(list(axes).index(step.label), step.span)
+                        inputs[place] = self._localize(
+                            node.inputs[place], inputs[place], cut, len(axes)
+                        )
+            site = Site(self._b, node, inputs, rows, step and step.label)
+            outputs = rule.write(site) if rule.write else site.copy()
+            ends = list({value.node: None for value in outputs})
+        else:
+            made = self._b.copy(node, inputs)
+            outputs, ends = made.outputs, [made]
+        control = [end for source in node.control for end in self._ends[source]]
+        if node.op in HEAVY and node not in self._analysis.held:
+            control += self._lanes.starts  # or TensorFlow may leave every start till the end
+        for end in ends:
+            end.control += control
+        if node.op != LATER and bodies.communicates(ends[0]) and not rule:
+            self._lanes.join(ends[0])
+        return outputs, ends
+
+    def _localize(self, source: Value, whole: Value, cut: Split, rank: int) -> Value:
+        """An operand that holds the lengths of a whole tensor, for this rank's part of it."""
+        share, known = self._share(cut.span), self._analysis.fact(source).value
+        is_known = isinstance(known, np.ndarray) and all(isinstance(n, int) for n in known.flat)
+        if share.is_static and is_known and known.ndim == 1:
+            return self._b.constant(share.local_sizes(known.tolist(), cut.axis), whole.dtype)
+        if (whole, cut) not in self._local_shapes:
+            self._local_shapes[whole, cut] = share.local_shape(self._b, whole, cut.axis, rank)
+        return self._local_shapes[whole, cut]
+
+    def _measure(self, node: Node, source: Value, part: Value) -> Value:
+        """The whole tensor's shape or size, so that arithmetic on them stays the serial run's."""
+        b, dtype, cut = self._b, node.outputs[0].dtype, self._planner.placements[source]
+        if not isinstance(cut, Split):
+            return b("Size" if node.op == "Size" else "Shape", part, out_type=dtype)
+        share, shape = self._share(cut.span), self._analysis.fact(source).shape or ()
+        if share.is_static and all(isinstance(dim, int) for dim in shape):
+            whole = b.constant(list(shape), dtype)
+        else:
+            local = b("Shape", part, out_type=dtype)
+            whole = share.whole_shape(b, local, cut.axis, len(shape))
+            self._local_shapes[whole, cut] = local
+        return b("Prod", whole, b.constant(0)) if node.op == "Size" else whole
+
+    def _container(self, node: Node, inputs: list[Value]) -> list[Value]:
+        opened = self._analysis.containers.opened_by(node)
+        assert opened and isinstance(cut := opened[1].placement, Split) and opened[1].assumed
+        access, rank = opened[0], len(opened[1].assumed.shape or ())
+        if (place := access.sizes) is not None:
+            inputs[place] = self._localize(node.inputs[place], inputs[place], cut, rank)
+        made = self._b.copy(node, inputs)
+        if node.op == "OptionalGetValue":
+            bodies.loosen(made, [cut])
+        if node.op == "TensorListElementShape":
+            share = self._share(cut.span)
+            return [share.whole_shape(self._b, made.outputs[0], cut.axis, rank, open=True)]
+        return made.outputs
+
+    def _nested(self, node: Node, step: Step, inputs: list[Value]) -> Node:
+        emitters = [Emitter(self._job, body, self._emitters) for body in node.bodies]
+        graphs = [each.emit(wanted) for each, wanted in zip(emitters, step.body_outputs)]
+        for place, want in enumerate(step.wants if node.op == LATER else ()):
+            if isinstance(want, Split):
+                self.splits[place] = want.axis, self._share(want.span).description(self._b)
+        made = bodies.rebuild(self._b, node, inputs, graphs, step.gives)
+        made.control += [span.node for _, span in self.splits.values() if node.op == LATER]
+        return made
+
+    def _count(self) -> None:
+        """Tell the core the multiply-adds of this run: those that were divided, and all."""
+        terms: dict[tuple[Span | None, tuple[Symbol, ...]], int] = defaultdict(int)
+        for node in self._source.nodes:
+            rule, step = self._analysis.rules.get(node), self._planner.steps.get(node)
+            shapes = (
+                [self._analysis.fact(v).shape for v in node.outputs]
+                if rule and rule.arithmetic
+                else [None]
+            )
+            if rule and rule.arithmetic and None not in shapes and node not in self._analysis.held:
+                cost = dims.resolve(rule.arithmetic(shapes))
+                terms[step.span if step else None, dims.symbols_of(cost)] += dims.factor_of(cost)
+        if not terms:
+            return
+        b = self._b
+        divided, everything = [b.constant(0, tf.float64)], []
+        for (span, symbols), factor in terms.items():
+            lengths = (b.cast(self._length(symbol), tf.float64) for symbol in symbols)
+            cost = functools.reduce(
+                lambda x, y: b("Mul", x, y), lengths, b.constant(factor, tf.float64)
+            )
+            everything.append(cost)
+            if span:
+                divided.append(b("Mul", cost, self._share(span).scalar("on", b, tf.float64)))
+        b.node(
+            "MatexCount", self._lanes.token, b("Pack", [b("AddN", divided), b("AddN", everything)])
+        )

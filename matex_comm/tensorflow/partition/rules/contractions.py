@@ -1,0 +1,131 @@
+"""Products of matrices, convolutions, and batches of factorizations and transforms."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from matex_comm.tensorflow.partition import dims
+from matex_comm.tensorflow.partition.rules.base import (
+    Op,
+    Rule,
+    Unknown,
+    broadcast,
+    every,
+    leading,
+    rule,
+)
+
+
+@rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3", heavy=True)
+def _matmul(op: Op) -> Rule:
+    a, b = op.shapes()
+    if min(len(a), len(b)) < 2:
+        raise Unknown
+    flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    left, right = (axes[::-1] if op.attr(flag) else axes for axes, flag in zip(("mk", "kn"), flags))
+    operands, labels, sizes = broadcast([a[:-2], b[:-2]])
+    inner = a[left.index("k") - 2]
+    return Rule(
+        [[*operands[0], *left], [*operands[1], *right]],
+        [[*labels, "m", "n"]],
+        [[*sizes, None, None]],
+        arithmetic=lambda shapes: dims.product([*shapes[0], inner]),
+    )
+
+
+@rule("Einsum", heavy=True)
+def _einsum(op: Op) -> Rule:
+    terms, _, result = op.attr("equation").partition("->")
+    shapes, parts = op.shapes(), [term.partition("...") for term in terms.split(",")]
+    middles = [s[len(head) : len(s) - len(tail)] for s, (head, _, tail) in zip(shapes, parts)]
+    operands, labels, sizes = broadcast(middles)
+    inputs: list[list[Any]] = [[*h, *mid, *t] for (h, _, t), mid in zip(parts, operands)]
+    head, dots, tail = result.partition("...")
+    output: list[Hashable] = [*head, *(labels if dots else ()), *tail]
+    length = {k: d for axes, shape in zip(inputs, shapes) for k, d in zip(axes, shape)}
+    shape = [*map(length.get, head), *(sizes if dots else ()), *map(length.get, tail)]
+    repeated = {k for axes in (*inputs, output) for k in axes if axes.count(k) > 1}
+    summed = [d for k, d in length.items() if k is not None and k not in output]
+    return Rule(
+        [[None if k in repeated else k for k in axes] for axes in inputs],
+        [[None if k in repeated else k for k in output]],
+        [shape],
+        arithmetic=lambda shapes: dims.product([*shapes[0], *summed]),
+    )
+
+
+def _convolution(op: Op, result: Any, kernel: Any) -> dims.Dim:
+    """Each position of the forward result meets each of the kernel's values once."""
+    channel = 1 if op.attr("data_format").startswith("NC") else len(result) - 1
+    return dims.product([*(d for axis, d in enumerate(result) if axis != channel), *kernel])
+
+
+def _images(op: Op, *inputs: int) -> list[Hashable | None]:
+    rank = 5 if "3D" in op.type else 4
+    if any(op.rank(index) != rank for index in inputs):
+        raise Unknown
+    return leading(rank)
+
+
+@rule("Conv2D Conv3D DepthwiseConv2dNative", heavy=True)
+def _forward(op: Op) -> Rule:
+    axes, kernel = _images(op, 0, 1), op.shape(1)
+    return Rule([axes], [axes], arithmetic=lambda shapes: _convolution(op, shapes[0], kernel))
+
+
+@rule("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput", heavy=True)
+def _input_gradient(op: Op) -> Rule:
+    axes, sizes = _images(op, 1, 2), op.sizes(0)
+    if len(sizes) != len(axes):
+        raise Unknown
+    cost = _convolution(op, op.shape(2), op.shape(1))
+    return Rule([[], [], axes], [axes], [sizes], {0: axes}, arithmetic=lambda _: cost)
+
+
+@rule("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter", heavy=True)
+def _kernel_gradient(op: Op) -> Rule:
+    axes = _images(op, 0, 2)
+    return Rule(
+        [axes, [], axes],
+        [[None] * len(axes)],
+        [op.sizes(1)],
+        arithmetic=lambda shapes: _convolution(op, op.shape(2), shapes[0]),
+    )
+
+
+@rule("Cholesky MatrixInverse MatrixSolve MatrixTriangularSolve", heavy=True)
+def _factorization(op: Op) -> Rule:
+    shapes = op.shapes()
+    if min(map(len, shapes)) < 2:
+        raise Unknown
+    operands, labels, sizes = broadcast([shape[:-2] for shape in shapes])
+    return Rule(
+        [[*axes, None, None] for axes in operands],
+        [[*labels, None, None]],
+        [[*sizes, *shapes[-1][-2:]]],
+        arithmetic=lambda outputs: dims.product([*outputs[0], shapes[0][-1]]),
+    )
+
+
+_TRANSFORMS = " ".join(
+    i + r + "FFT" + d for i in ("", "I") for r in ("", "R") for d in ("", "2D", "3D")
+)
+
+
+@rule(_TRANSFORMS, heavy=True)
+def _transform(op: Op) -> Rule:
+    count, rank = int(op.type[-2]) if op.type.endswith("D") else 1, op.rank(0)
+    axes = every(rank, range(rank - count, rank))
+    depth = dims.estimate(op.shape(0)[-count:]).bit_length()
+    return Rule(
+        [axes],
+        [axes],
+        [None if "R" in op.type else op.shape(0)],
+        arithmetic=lambda shapes: dims.product([*shapes[0], depth]),
+    )
+
+
+@rule("SparseTensorDenseMatMul", heavy=True)
+def _sparse_matmul(op: Op) -> Rule:
+    """Counted, but not divided."""
+    entries = op.shape(1)
+    return Rule(arithmetic=lambda shapes: dims.product([*entries, *shapes[0][1:]]))
