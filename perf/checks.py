@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 from statistics import median
 
-import models
 import report
 import tensorflow as tf
-from workloads import WORKLOADS
+from harness.workloads import WORKLOADS
+from workers import models
 
 from matex_comm.runtime import world
-from matex_comm.tensorflow import consistency
+from matex_comm.tensorflow import consistency, ops
 
 
 def seconds(function: Callable[[], object], rounds: int = 15) -> float:
@@ -43,7 +43,7 @@ def measure(name: str) -> list[str]:
     step = seconds(lambda: model.train_on_batch(*batch))
     watchdog = step * (background_seconds() - before) / (time.monotonic() - began)
     costs = [
-        seconds(lambda: consistency.agree_on(batch, "a benchmark")),
+        seconds(lambda: ops.agree(tf.nest.flatten(batch), "a benchmark")),
         2 * seconds(lambda: world.current().numbers(0, "the buckets' order, and stop_training")),
         seconds(consistency.check) / consistency.LONGEST_INTERVAL,
         watchdog,

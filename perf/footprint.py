@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import report
-from contenders import MATEX, ONE_CORE, Contender
-from jobs import Job, JobError
-from workloads import WORKLOADS
+from harness.contenders import MATEX, ONE_CORE, Contender
+from harness.jobs import Job, JobError
+from harness.workloads import WORKLOADS
 
 _ALLOWANCE = 100e6
 _SAMPLES = 10
@@ -49,8 +49,8 @@ def drift(steps: int) -> list[int]:
 def startup_seconds(contender: Contender) -> float:
     """From the launch to the end of the first step."""
     began = time.monotonic()
-    with Job(replace(contender, script="worker_startup.py"), sys.executable) as job:
-        job.check_engaged(job.ask("first_step"))
+    with Job(replace(contender, script="startup.py"), sys.executable) as job:
+        job.check_engaged(job.ask("first_step", name="tiny", size=8, rows=8))
         return time.monotonic() - began
 
 

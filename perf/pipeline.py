@@ -12,8 +12,8 @@ from statistics import median
 
 import numpy as np
 import report
-from contenders import MATEX, ONE_CORE
-from jobs import Job, JobError
+from harness.contenders import MATEX, ONE_CORE
+from harness.jobs import Job, JobError
 from PIL import Image
 
 _DISTINCT = 61  # A prime, so that pictures and labels do not repeat together.
@@ -46,7 +46,7 @@ def main() -> None:
         write_images(Path(directory), options.images)
         jobs = {}
         for contender in (ONE_CORE, MATEX):
-            job = Job(replace(contender, script="worker_pipeline.py"), sys.executable)
+            job = Job(replace(contender, script="pipeline.py"), sys.executable)
             jobs[contender.name] = stack.enter_context(job)
             job.check_engaged(job.ask("build", directory=directory))
             job.ask("epoch", timed=True)  # Traces the step, and fills the page cache.

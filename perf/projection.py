@@ -12,11 +12,11 @@ from statistics import median
 from typing import Any
 
 import report
-from contenders import ONE_CORE
-from jobs import Job
-from links import LINKS
-from step_model import Fabric, Profile, step_seconds
-from workloads import FULL_SIZE
+from harness.contenders import ONE_CORE
+from harness.jobs import Job
+from harness.links import LINKS
+from harness.step_model import Fabric, Profile, step_seconds
+from harness.workloads import FULL_SIZE
 
 NODES = (4, 16, 64, 256, 1024)
 # Read off the MaTEx paper's charts.

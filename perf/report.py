@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from contenders import CONTENDERS
+from harness.contenders import CONTENDERS
 
 Heat = dict[str, list[float]]  # For one model on one link: each contender's step time by round.
 
-_RIVALS = ("one_core", "two_cores", "mpi4py", "mirrored")
+_RIVALS = ("one_core", "two_cores", "compiled", "released", "mpi4py", "mirrored")
 
 
 def positive(text: str) -> int:
@@ -103,11 +103,12 @@ def _hidden(heat: Heat) -> str | None:
 
 def tables(run: dict[str, Any]) -> str:
     gradient_bytes = {result["model"]: result["gradient_bytes"] for result in run["results"]}
+    divided = {r["model"]: f"{r['divided']:.1%}" for r in run["results"] if r.get("divided")}
     sizes = (
-        [model, *run["workloads"][model].values(), f"{count / 1e6:.1f}"]
+        [model, *run["workloads"][model].values(), f"{count / 1e6:.1f}", divided.get(model, "")]
         for model, count in gradient_bytes.items()
     )
-    parts = [markdown(["Model", "Global batch", "Input size", "Gradients, MB"], sizes)]
+    parts = [markdown(["Model", "Global batch", "Input size", "Gradients, MB", "Divided"], sizes)]
     for link, probe in run["links"].items():
         if not (models := heats(run, link)):
             continue

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import report
-from contenders import CONTENDERS, Contender, default_names
-from jobs import Job, JobError
-from links import LINKS, Link, Network
-from workloads import WORKLOADS
+from harness.contenders import CONTENDERS, Contender, default_names
+from harness.jobs import Job, JobError
+from harness.links import LINKS, Link, Network
+from harness.workloads import WORKLOADS
 
 
 class Tournament:
@@ -69,16 +69,12 @@ class Tournament:
         return [result for (_, name), result in results.items() if name in self._playing]
 
     def _start(self, contender: Contender) -> Job:
-        python = self._options.horovod_python if contender.horovod_python else sys.executable
+        python = _python(contender, self._options)
         return Job(contender, python, self._network.prefix, self._links[0].environment)
 
     def _build(self, model: str) -> dict[str, Any]:
         names = self._options.contenders or default_names(self._links[0].tcp, model)
-        self._playing = [
-            name
-            for name in names
-            if self._options.horovod_python or not CONTENDERS[name].horovod_python
-        ]
+        self._playing = [name for name in names if _python(CONTENDERS[name], self._options)]
         built = {}
         for name in list(self._playing):
             began = time.monotonic()
@@ -126,6 +122,13 @@ class Tournament:
             self._jobs.pop(name).close()
 
 
+def _python(contender: Contender, options: argparse.Namespace) -> str:
+    """Empty if the options do not name the one that it needs."""
+    if contender.horovod_python:
+        return options.horovod_python
+    return options.released_python if contender.released_python else sys.executable
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     models = [name for name in WORKLOADS if name != "tiny"]
@@ -134,12 +137,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--rounds", type=report.positive, default=5)
     parser.add_argument("--steps", type=report.positive, default=2, help="timed steps in a turn")
-    parser.add_argument("--horovod-python", help="the interpreter that horovod_env.sh builds")
+    parser.add_argument("--horovod-python", default="", help="the one that horovod_env.sh builds")
+    parser.add_argument("--released-python", default="", help="one with an earlier matex-comm")
     parser.add_argument("--json", type=Path, default=Path("training.json"))
     options = parser.parse_args()
     for name in options.contenders or ():
-        if CONTENDERS[name].horovod_python and not options.horovod_python:
-            parser.error(f"{name} needs --horovod-python")
+        if not _python(CONTENDERS[name], options):
+            parser.error(f"{name} needs --horovod-python or --released-python")
     return options
 
 

@@ -29,7 +29,7 @@ def main():
         sizes = " ".join(f"{rank['resident'] / 2**20:.1f}" for rank in sample["ranks"])
         print(f"step {sample['step']:>7}  loss {sample['loss']:.5f}  resident MiB {sizes}")
         assert len({rank["weights"] for rank in sample["ranks"]}) == 1, "the replicas differ"
-        assert all(0 < rank["share"] < 1 for rank in sample["ranks"]), "nothing was split"
+        assert all(rank["share"] == 1 for rank in sample["ranks"]), "nothing was split"
     pairs = zip(samples[0]["ranks"], samples[-1]["ranks"])
     growth = max(last["resident"] - first["resident"] for first, last in pairs)
     print(

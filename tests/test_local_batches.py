@@ -6,6 +6,7 @@ from launch import launcher, run
 
 CASES = [
     "gradients_are_weighted_by_rows",
+    "variables_may_be_listed_in_any_order",
     "uneven_shards_fit_as_their_union_does",
     "dropout_differs_between_ranks",
     "a_streamed_file_trains_one_model",

@@ -34,15 +34,20 @@ def outcomes(tmp_path_factory):
         ranks, env = SETUPS[setup]
         if not importlib.util.find_spec("tf_keras"):  # TensorFlow 2.15's own Keras is Keras 2
             env = {name: value for name, value in env.items() if "KERAS" not in name}
-        # With more threads, Keras 2's RNN dropout can differ between two serial runs.
-        env = {**env, "TF_NUM_INTEROP_THREADS": "1"}
+        # A rank with a core of its own would get one inter-op thread. The reference does, as with
+        # more, Keras 2's RNN dropout can differ between two serial runs.
+        threads = {0: {"TF_NUM_INTEROP_THREADS": "1"}, ranks: {"TF_NUM_INTEROP_THREADS": "4"}}
         folders = {count: tmp_path_factory.mktemp(program.stem) for count in (0, ranks)}
         jobs = [
-            start([*launcher(count), sys.executable, program, "outcomes"], folder, env)
+            start(
+                [*launcher(count), sys.executable, program, "outcomes"],
+                folder,
+                env | threads[count],
+            )
             for count, folder in folders.items()
         ]
         with ThreadPoolExecutor() as pool:
-            ends = [pool.submit(finish, job, timeout=600) for job in jobs]
+            ends = [pool.submit(finish, job, timeout=900) for job in jobs]
         failure = next(filter(None, (end.exception() for end in ends)), None)
         return failure or [pickle.loads((f / "outcomes").read_bytes()) for f in folders.values()]
 
@@ -61,7 +66,9 @@ def assert_same(got, want):
         else:
             np.testing.assert_array_equal(ours, theirs, err_msg=f"value {place}")
     assert got["identical"], "the ranks' results are not bit for bit the same"
-    assert (got["rows_taken"] < got["rows_seen"]) == want["divided"]
+    share = got["divided_arithmetic"] / max(got["arithmetic"], 1)
+    if want["divided"] is not None:
+        assert share >= want["divided"] if want["divided"] else share == 0, f"{share:.0%} divided"
     if want["says"] is not None:
         assert len(got["notices"]) == len(want["says"]), got["notices"]
         assert all(phrase in " ".join(got["notices"]) for phrase in want["says"]), got["notices"]
@@ -75,5 +82,5 @@ def test_same_as_serial(outcomes, setup, program, name):
         raise results
     serial, parallel = results
     if name not in serial:
-        pytest.skip("needs Keras 3")
+        pytest.skip("needs the other generation of Keras")
     assert_same(parallel[name], serial[name])

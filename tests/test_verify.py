@@ -33,7 +33,7 @@ def verify(folder, nudge, *options):
 def test_runs_that_agree_leave_only_the_plot(tmp_path):
     result = verify(tmp_path, 0, "--plot", "losses.png")
     assert result.returncode == 0, result.stderr
-    assert "100% of the trained weights; rank 0 took 50% of their rows" in result.stdout
+    assert "100% of the arithmetic" in result.stdout
     assert (tmp_path / "losses.png").read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / "notes.txt").read_text() == "mine"
     assert len(list(tmp_path.iterdir())) == 4

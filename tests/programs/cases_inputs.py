@@ -57,7 +57,7 @@ def several_steps_to_a_call_on_a_repeated_dataset():
     return fit(around(), dataset, options={"steps_per_execution": 2}, steps_per_epoch=4)
 
 
-@case(divided=False)
+@case(divided=0)
 def records_with_strings_and_ragged_features_parsed_by_the_batch():
     with tf.io.TFRecordWriter("rows.tfrecord") as writer:
         for row in range(20):
@@ -90,7 +90,7 @@ def a_filter_after_the_map():
     return fit(around(), encoded(40).map(parse).filter(lambda x, y: x[0] > 0).batch(5))
 
 
-@case(says=["keeps a state between rows", "changes `seen`"], divided=False)
+@case(says=["keeps a state between rows", "changes `seen`"], divided=0)
 def maps_that_keep_a_state():
     count, seen = tf.Variable(0.0), []
 
@@ -103,7 +103,7 @@ def maps_that_keep_a_state():
     return list(in_graph.batch(2)), list(in_python.batch(2))
 
 
-@case(divided=False)
+@case(divided=0)
 def a_plain_python_reader_is_divided():
     table = data(12, 3)
     tally.clear()
@@ -119,7 +119,7 @@ def a_plain_python_reader_is_divided():
     return batches
 
 
-@case(says=["serial run's distribution"], divided=False)
+@case(says=["serial run's distribution"], divided=0)
 def ranks_do_not_repeat_each_others_draws():
     dataset = encoded(240).map(lambda *row: 0 * parse(*row)[0][0] + tf.random.uniform([]))
     draws = np.concatenate(list(dataset.batch(10)))
@@ -154,7 +154,7 @@ def generators_frames_and_py_datasets():
     return frames, fit(model, batches(), steps_per_epoch=4), fit(model, Rows())
 
 
-@case(says=["has workers"], keras_3=True)
+@case(says=["has workers"], keras=3)
 def a_py_dataset_with_worker_processes():
     x, y = data(24, 6), data(24, 2)
 
@@ -168,7 +168,7 @@ def a_py_dataset_with_worker_processes():
     return fit(around(), Rows(workers=2, use_multiprocessing=True), shuffle=False)
 
 
-@case(divided=False)
+@case(divided=0)
 def unseeded_randomness_is_the_same_on_all_ranks_and_still_random():
     tf.random.set_seed(None)
     draw = tf.function(lambda: tf.random.normal([]))
@@ -181,7 +181,11 @@ def unseeded_randomness_is_the_same_on_all_ranks_and_still_random():
     ]
     draws = [[source(), source()] for source in sources]
     assert all(theirs == draws for theirs in world.current().allgather(draws, "a test"))
-    return [a != b for a, b in draws], list(Dataset.range(9).shuffle(9, seed=3))
+    trials = set()
+    for _ in range(3):
+        keras.backend.clear_session()
+        trials.add(tuple(tf.random.shuffle(tf.range(30)).numpy()))
+    return [a != b for a, b in draws], len(trials), list(Dataset.range(9).shuffle(9, seed=3))
 
 
 @case(says=["came to hold different data"])

@@ -1,15 +1,17 @@
-"""Walks `keras.layers`: a layer is either compared with its serial self, or never trusted."""
+"""Walks `keras.layers`: each that eager code divides is compared with its serial self."""
 
 import inspect
-import re
 
 import numpy as np
 import tensorflow as tf
 from harness import KERAS_3, case, data, keras, layers, main
 
-from matex_comm.tensorflow import catalogue
+from matex_comm import _core
+from matex_comm.runtime import world
+from matex_comm.tensorflow import private
+from matex_comm.tensorflow.eager import catalogue
 
-ROWS = 5
+ROWS = 6
 BY_PARAMETER = {
     "units": 3,
     "filters": 2,
@@ -33,9 +35,6 @@ BY_PARAMETER = {
     "scale": 0.5,
     "height": 3,
     "width": 3,
-    "factor": 0.3,
-    "height_factor": 0.2,
-    "width_factor": 0.2,
 }
 SPECIAL = {
     "RNN": lambda: layers.RNN([layers.LSTMCell(3, dropout=0.3), layers.GRUCell(2)]),
@@ -43,12 +42,27 @@ SPECIAL = {
     "TimeDistributed": lambda: layers.TimeDistributed(layers.Dense(2)),
     "GroupNormalization": lambda: layers.GroupNormalization(2),
     "Normalization": lambda: layers.Normalization(mean=[1, 2, 3, 4], variance=[1, 2, 3, 4]),
-    "Softmax over rows": lambda: layers.Softmax(0),
-    "LayerNormalization over rows": lambda: layers.LayerNormalization([0, 1, 2]),
-    "Dropout with one mask": lambda: layers.Dropout(0.5, noise_shape=(1, 4, 4)),
-    "TimeDistributed dropout": lambda: layers.TimeDistributed(layers.Dropout(0.5)),
-    "EinsumDense": lambda: layers.EinsumDense("abc,cd->abd", (4, 2)),
+    "EinsumDense": lambda: layers.EinsumDense("...c,cd->...d", 2),
 }
+# Settings under which rows meet, on square inputs, where that would go unnoticed.
+ACROSS_ROWS = [
+    lambda: layers.Softmax(0),
+    lambda: layers.LayerNormalization([0, 1, 2]),
+    lambda: layers.BatchNormalization(0),
+    lambda: layers.Dropout(0.5, noise_shape=(1, ROWS, ROWS)),
+    lambda: layers.TimeDistributed(layers.Dropout(0.5)),
+    lambda: layers.EinsumDense("abc,cd->bad", (ROWS, ROWS)),
+    lambda: layers.Rescaling(np.arange(ROWS).reshape(-1, 1, 1)),
+    lambda: layers.Dense(ROWS, lambda x: x - tf.reduce_mean(x, 0)),
+    lambda: layers.Dense(ROWS, activity_regularizer="l2"),
+    lambda: layers.GRU(ROWS, stateful=True),
+]
+if not KERAS_3:
+    ACROSS_ROWS += [
+        lambda: layers.LSTM(ROWS, time_major=True),
+        lambda: layers.BatchNormalization(virtual_batch_size=3),
+        lambda: layers.BatchNormalization(renorm=True),
+    ]
 EXPORTED = {
     kind.__name__: kind
     for kind in vars(layers).values()
@@ -72,69 +86,74 @@ def make(name):
     return EXPORTED[name](**given)
 
 
-def arguments(name):
+def in_a_model(layer, name, shape, dtype="float32"):
+    """After a layer with weights, without which a call is not worth dividing."""
+    inputs = (
+        keras.Input(batch_shape=shape, dtype=dtype)
+        if KERAS_3
+        else keras.Input(shape[1:], shape[0], dtype=dtype)
+    )
     if name == "Embedding":
-        return [data(ROWS, 4, classes=5)]
-    axes = int(found[1]) if (found := re.search(r"(\d)D", name)) else 1
-    axes += name.startswith("ConvLSTM") - (name == "RepeatVector")
-    shape = (ROWS, *[4] * axes, 4)
-    if name not in {*catalogue.KNOWN, *SPECIAL} or name == "Resizing":
-        return [np.random.uniform(0, 255, (ROWS, 8, 8, 3)).astype("float32")]
+        return keras.Model(inputs, layer(inputs))
+    x = layers.Dense(shape[-1], dtype=dtype)(inputs)
     if name in ("GroupedQueryAttention", "MultiHeadAttention"):
-        return [data(*shape), data(*shape)]
-    return (
-        [[data(*shape), data(*shape)]]
-        if name in catalogue.MERGES | catalogue.ATTENTION
-        else [data(*shape)]
-    )
+        return keras.Model(inputs, layer(x, inputs))
+    is_pair = name in catalogue.MERGES | catalogue.ATTENTION
+    return keras.Model(inputs, layer([x, inputs] if is_pair else x))
 
 
-class Holder(keras.Model):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def build(self, input_shape):
-        """Spares Keras's own trace, which takes some layers a minute."""
-
-    def call(self, args, training=False):
-        return self.layer(*args)
-
-
-def try_out(name):
-    args = tf.nest.map_structure(tf.constant, arguments(name))
-    model = Holder(make(name))
-    model(args, training=True)  # builds
-    floats = [x for x in tf.nest.flatten(args) if x.dtype.is_floating]
+def try_out(model, x):
+    """The results, and whether the model was divided as one run."""
+    before, x = _core.statistics()["collectives"], tf.constant(x)
     with tf.GradientTape() as tape:
-        tape.watch(floats)
-        y = model(args, training=True)
-        loss = tf.reduce_sum(tf.sin(tf.cast(y, tf.float32)))
-    gradients = (
-        tape.gradient(loss, floats + model.trainable_weights) if name in catalogue.KNOWN else None
-    )
-    return y, gradients, model.get_weights()
+        tape.watch([x] * x.dtype.is_floating)
+        y = model(x, training=True)
+        loss = tf.reduce_sum(tf.sin(tf.cast(y, tf.float32))) + sum(
+            tf.cast(each, tf.float32) for each in model.losses
+        )
+    assert _core.statistics()["collectives"] > before or world.current().size == 1
+    gradients = tape.gradient(loss, [x] * x.dtype.is_floating + model.trainable_weights)
+    is_one_run = catalogue.allows_model(private.Keras(keras), model, [x], {})
+    return (y, gradients, model.get_weights()), is_one_run
 
 
 @case(rtol=1e-3)
-def every_known_layer():
-    names = sorted(set(EXPORTED) & catalogue.KNOWN - {"StackedRNNCells"})
-    assert len(names) > 60
-    return {name: try_out(name) for name in names}
+def every_listed_layer_at_each_rank_and_type():
+    results, runs = {}, set()
+    names = sorted(set(EXPORTED) & set(catalogue.LEAST_RANK) - {"StackedRNNCells"})
+    for number, name in enumerate(names):
+        least = catalogue.LEAST_RANK[name] + name.startswith("ConvLSTM") + (name == "Permute")
+        is_free = least == 2 and name not in ("RepeatVector", "Dot", "Normalization")
+        ranks = (
+            [2, least]
+            if name in ("Attention", "AdditiveAttention")
+            else [least, least + 2]
+            if is_free
+            else [least]
+        )
+        for rank in ranks + [2] * (name == "Embedding"):
+            dtype = "float64" if (number + rank) % 3 == 0 and name != "Resizing" else "float32"
+            keras.mixed_precision.set_global_policy(dtype)
+            shape = (ROWS, *[4] * (rank - 1))
+            x = data(*shape, classes=5) if name == "Embedding" else data(*shape).astype(dtype)
+            if rank == 2 and name in catalogue.ATTENTION and not KERAS_3:
+                continue  # Keras 2 refuses it
+            results[name, rank], is_one_run = try_out(
+                in_a_model(make(name), name, shape, x.dtype.name), x
+            )
+            runs.update([name] * is_one_run)
+    assert len(names) > 60 and runs == set(names), set(names) - runs
+    return results
 
 
-@case(says=None, rtol=1e-3, keras_3=True)
-def every_other_layer_that_takes_images():
-    results = {}
-    for name in sorted({*EXPORTED, *SPECIAL} - catalogue.KNOWN):
-        try:
-            layer = make(name)
-            layer(*arguments(name), **({"training": True} if name.startswith("Rand") else {}))
-        except Exception:  # it takes other arguments; outside the catalogue, it needs a proof
-            continue
-        assert not catalogue.treats_rows_apart(layer, [3])
-        results[name] = try_out(name)
-    assert len(results) > 25
+@case(divided=0.2, rtol=1e-3)
+def settings_under_which_rows_meet():
+    results = []
+    for make_layer in ACROSS_ROWS:
+        shape = (ROWS, ROWS, ROWS)
+        result, is_one_run = try_out(in_a_model(make_layer(), "", shape), data(*shape))
+        assert not is_one_run, len(results)
+        results.append(result)
     return results
 
 

@@ -98,7 +98,7 @@ def sampling_layer_draws_the_serial_numbers():
     return fit(around(sampling), data(30, 6), data(30, 2))
 
 
-@case(says=["adds a loss over the batch"] * 2)
+@case
 def added_losses():
     def penalize(self, x):
         self.add_loss(0.01 * tf.reduce_sum(x**2) + tf.reduce_mean(x))
@@ -156,18 +156,41 @@ class Mixing(keras.Model):
         return self.last(self.function(self.first(x)))
 
 
-@case(says=["runs replicated"] * len(MIXERS))
-def every_way_to_mix_rows_is_noticed():
+@case
+def every_way_to_mix_rows():
     results = []
-    for function in MIXERS.values():
+    for name, function in MIXERS.items():
         model = Mixing(function)
         # The first eager call only builds.
         results += [outputs_and_gradients(model, data(7, 6)) for _ in range(2)]
+        if name != "numpy":
+            results.append(tf.function(outputs_and_gradients)(model, tf.constant(data(7, 6))))
     return results
 
 
 @case
-def built_in_layers_are_trusted_anywhere_within_a_users():
+def bytes_are_cropped_and_then_rescaled():
+    stack = [layers.Cropping2D(1), layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((5, 5, 1), dtype="uint8"), *stack])
+    x = data(16, 5, 5, 1, classes=255).astype("uint8")
+    return model.predict(x, verbose=0), model(x)
+
+
+@case
+def convolutions_over_any_length():
+    inputs = keras.Input((None, 3))
+    x = layers.Conv1D(3, 3, padding="causal", dilation_rate=2)(inputs)
+    x = layers.BatchNormalization()(x + layers.Conv1D(3, 2, padding="same")(inputs))
+    model = keras.Model(inputs, layers.Dense(2)(layers.GlobalMaxPooling1D()(x)))
+    step = tf.function(
+        lambda x: outputs_and_gradients(model, x, training=True),
+        input_signature=[tf.TensorSpec([None, None, 3])],
+    )
+    return [step(data(*shape, 3)) for shape in [(7, 5), (9, 1), (1, 4)]]
+
+
+@case
+def built_in_layers_within_a_users():
     class Net(keras.Model):
         def __init__(self):
             super().__init__()
@@ -179,7 +202,7 @@ def built_in_layers_are_trusted_anywhere_within_a_users():
     return fit(Net(), data(22, 4, 2), data(22, 3), epochs=1)
 
 
-@case(says=["looks across rows"])
+@case
 def a_switch_in_python_is_followed():
     def call(self, x):
         return x - tf.reduce_mean(x, 0) if self.centre else x
@@ -192,7 +215,7 @@ def a_switch_in_python_is_followed():
     return before, outputs_and_gradients(model, x)
 
 
-@case(says=["keeps values in Python"])
+@case
 def a_tensor_kept_on_a_layer_is_whole():
     def call(self, x):
         self.last = x * 2
@@ -245,7 +268,7 @@ def gradient_of_one_output_by_another():
     return tape.gradient(loss, seen)
 
 
-@case(says=["keeps a state for each row"])
+@case
 def stateful_recurrent_net():
     inputs = keras.Input(batch_shape=(5, 3, 2))
     recurrent = layers.SimpleRNN(4, stateful=True, dropout=0.3)
@@ -253,7 +276,7 @@ def stateful_recurrent_net():
     return fit(model, data(20, 3, 2), data(20, 1), batch_size=5, shuffle=False)
 
 
-@case(says=["takes strings, ragged or sparse"] * 2)
+@case(divided=0.2)
 def strings_and_sparse_inputs():
     words, counts = keras.Input((1,), dtype="string"), keras.Input((6,), sparse=True)
     lookup = layers.StringLookup(vocabulary=["a", "b"])(words)
@@ -264,7 +287,7 @@ def strings_and_sparse_inputs():
     return fit(model, dataset)[0], model.layers[-1].get_weights()
 
 
-@case(says=["takes strings, ragged or sparse"])
+@case
 def ragged_inputs():
     class Net(keras.Model):
         def __init__(self):
@@ -296,14 +319,14 @@ def an_application():
     return model(x, training=True), model(x), model.get_weights()[-8:]
 
 
-@case(says=None, rtol=2e-3)
+@case(rtol=2e-3)
 def augmentation_layers():
     augment = [layers.RandomFlip(), layers.RandomRotation(0.1), layers.RandomContrast(0.2)]
     model = keras.Sequential([keras.Input((6, 6, 1)), *augment, layers.Flatten(), layers.Dense(2)])
     return fit(model, data(22, 6, 6, 1), data(22, 2))
 
 
-@case(says=["a tf.function within it"])
+@case
 def a_tf_function_as_call_and_an_export_without_our_ops():
     class Net(keras.Model):
         def __init__(self):

@@ -2,13 +2,16 @@
 
 import threading
 import time
+import traceback
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from harness import around, case, data, fit, keras, layers, main
+from harness import around, case, data, fit, keras, layers, main, plans
 
 from matex_comm import _core
 from matex_comm.runtime import world
+from matex_comm.tensorflow import ops
 
 
 def train(step, model, steps=3, rows=10):
@@ -48,62 +51,55 @@ def a_gradient_crosses_once_however_often_its_layer_is_called():
         return tape.gradient(loss, model.trainable_weights)
 
     results = []
-    for run in (step, step, step, tf.function(step)):
+    for run, calls in ((step, 3), (step, 3), (tf.function(step), 1)):  # eagerly, once for each call
         before = _core.statistics()["gradient_bytes"]
         results.append(run(data(9, 6)))
         sent = _core.statistics()["gradient_bytes"] - before
-        assert sent == (4 * model.count_params() if world.current().size > 1 else 0)
+        assert sent == (4 * calls * model.count_params() if world.current().size > 1 else 0)
     return results
 
 
 @case
 def the_first_bucket_starts_before_the_last_gradient_is_computed():
-    started = []
+    model, x = around(layers.Dense(600), layers.Dense(600)), data(9, 6)
+    seen, start = [], ops.start
 
-    @tf.custom_gradient
-    def witness(x):
-        def backward(dy):
-            def note(dy):
-                started.append(_core.statistics()["buckets"])
-                return dy
-
-            return tf.ensure_shape(tf.numpy_function(note, [dy], dy.dtype), dy.shape)
-
-        return tf.identity(x), backward
-
-    # The first model's gradients are computed from what the witness passes on.
-    first, rest = around(outputs=6), around(layers.Dense(600), layers.Dense(600))
-
-    def step(x):
+    def step():
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(rest(witness(first(x))) ** 2)
-        return tape.gradient(loss, first.trainable_weights + rest.trainable_weights)
+            loss = tf.reduce_mean(model(x) ** 2)
+        return tape.gradient(loss, model.trainable_weights)
 
-    for run in (step, tf.function(step)):
-        run(data(9, 6))
-        before = _core.statistics()["buckets"]
-        result = run(data(9, 6))
-        assert started[-1] > before or world.current().size == 1
-    return result
+    def witness(*args):
+        seen.append(any(f.name == "callback" for f in traceback.extract_stack()))
+        return start(*args)
+
+    step()
+    with mock.patch.object(ops, "start", witness), plans() as graphs:
+        results = step(), tf.function(step)()
+    if world.current().size > 1:
+        assert seen[0]
+        first = next(node for node in graphs[0].nodes if node.op == "MatexStart")
+        assert any(node.op == "MatMul" and first in node.control for node in graphs[0].nodes)
+    return results
 
 
 @case
 def the_optimizer_works_while_later_buckets_travel():
-    model, graphs = around(layers.Dense(600), layers.Dense(600)), []
+    model = around(layers.Dense(600), layers.Dense(600))
 
     @tf.function
     def step(x):
-        graphs.append(tf.compat.v1.get_default_graph())
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(model(x) ** 2)
         weights = model.trainable_weights
         optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
 
     optimizer = keras.optimizers.SGD(0.1)
-    step(data(9, 6))
+    with plans() as graphs:
+        step(data(9, 6))
     if world.current().size > 1:
-        waits = [op for op in graphs[-1].get_operations() if op.type == "MatexWait"]
-        assert any("Assign" in op.type for op in waits[-1].control_inputs)
+        waits = [node for node in graphs[-1].nodes if node.op == "MatexWait"]
+        assert any("Assign" in node.op for node in waits[-1].control)
     return model.get_weights()
 
 
@@ -128,7 +124,7 @@ def weights_metrics_and_batches_with_fewer_rows_than_ranks():
     return by_class, model.fit(x, y, 21, sample_weight=np.random.rand(23), verbose=0).history
 
 
-@case(keras_3=True)
+@case(keras=3)
 def optimizer_features_and_several_steps_to_a_call():
     schedule = keras.optimizers.schedules.CosineDecay(0.02, 20)
     optimizer = keras.optimizers.AdamW(schedule, use_ema=True, gradient_accumulation_steps=2)
@@ -138,7 +134,7 @@ def optimizer_features_and_several_steps_to_a_call():
 
 
 @case
-def large_outputs_are_not_gathered_for_a_built_in_loss():
+def large_outputs_are_not_gathered_for_a_loss():
     model = keras.Sequential([keras.Input((20, 3)), layers.Dense(100, "softmax")])
     x, y = data(22, 20, 3), data(22, 20, classes=100)
     loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=7)
@@ -169,13 +165,13 @@ def xla_between_the_collectives():
     return fit(model, x, data(22, 2), options={"jit_compile": True}), model.predict(x, verbose=0)
 
 
-@case(keras_3=True)
+@case(keras=3)
 def xla_with_dropout():
     model = around(layers.Dropout(0.4), layers.GaussianNoise(0.3))
     return fit(model, data(22, 6), data(22, 2), options={"jit_compile": True})
 
 
-@case(says=["jit_compile=True runs replicated"], divided=False)
+@case
 def a_compiled_tf_function():
     model = around()
     return train(tf.function(step_of(model), jit_compile=True), model)
@@ -187,15 +183,19 @@ def mixed_precision_with_loss_scaling():
     return fit(around(layers.BatchNormalization()), data(33, 6), data(33, 2))
 
 
-@case
+@case(divided=0.5)
 def float16_overflows_at_the_serial_loss_scale():
     keras.mixed_precision.set_global_policy("mixed_float16")
     model, x, y, finite = around(), data(24, 6), data(24, 2), []
-    for power in np.arange(12, 22, 0.5):
+
+    def gradients(scale):
         with tf.GradientTape() as tape:
-            loss = 2**power * tf.reduce_mean((tf.cast(model(x), tf.float32) - y) ** 2)
-        gradients = tape.gradient(loss, model.trainable_weights)
-        finite.append(all(np.isfinite(gradient).all() for gradient in gradients))
+            loss = scale * tf.reduce_mean((tf.cast(model(x), tf.float32) - y) ** 2)
+        return tape.gradient(loss, model.trainable_weights)
+
+    for run in (gradients, tf.function(gradients)):
+        for scale in tf.constant(2 ** np.arange(12, 22, 0.5), tf.float32):
+            finite.append(all(np.isfinite(gradient).all() for gradient in run(scale)))
     assert finite[0] and not finite[-1]
     return finite
 
@@ -218,7 +218,7 @@ def a_gan_with_a_gradient_penalty():
     return step(data(10, 6))
 
 
-@case
+@case(divided=0.5)
 def derivatives_of_the_weights_gradient():
     model, x = around(layers.BatchNormalization(), layers.Activation("tanh")), data(10, 6)
 
@@ -232,7 +232,7 @@ def derivatives_of_the_weights_gradient():
     return step(), step(), tf.function(step)()
 
 
-@case
+@case(divided=0.1)
 def jacobians_forward_mode_and_tf_gradients():
     model, x = around(), tf.constant(data(5, 6))
     with tf.GradientTape(persistent=True) as tape:

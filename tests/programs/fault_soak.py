@@ -36,7 +36,7 @@ for step in range(1, STEPS + 1):
         mine = {
             "resident": psutil.Process().memory_info().rss,
             "weights": hashlib.sha256(b"".join(map(bytes, model.get_weights()))).hexdigest(),
-            "share": counts["rows_taken"] / max(counts["rows_seen"], 1),
+            "share": counts["divided_arithmetic"] / max(counts["arithmetic"], 1),
         }
         sample = {"step": step, "loss": float(loss), "ranks": RANKS.allgather(mine, "a sample")}
         print(json.dumps(sample), flush=True)

@@ -3,17 +3,20 @@
 A case returns what must be the same as in the serial run.
 """
 
+import contextlib
 import os
 import pickle
 import sys
 import time
 import traceback
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 from matex_comm import _core
 from matex_comm.runtime import log, world
+from matex_comm.tensorflow import partition
 
 if os.environ.get("TF_USE_LEGACY_KERAS"):
     import tf_keras as keras
@@ -25,12 +28,13 @@ KERAS_3 = hasattr(keras, "ops")
 CASES = {}
 
 
-def case(function=None, *, says=(), divided=True, rtol=2e-4, keras_3=False):
-    """`says` has a phrase for each notice that is due."""
+def case(function=None, *, says=(), divided=0.9, rtol=2e-4, keras=None):
+    """`says` has a phrase for each notice that is due, and `divided` is the least share of the
+    arithmetic; with 0, none may be divided. `keras` is the generation that the case needs."""
     if function is None:
         options = {"says": says, "divided": divided, "rtol": rtol}
-        return lambda function: case(function, keras_3=keras_3, **options)
-    if KERAS_3 or not keras_3:
+        return lambda function: case(function, keras=keras, **options)
+    if keras in (None, 3 if KERAS_3 else 2):
         CASES[function.__name__] = function, {"says": says, "divided": divided, "rtol": rtol}
     return function
 
@@ -52,6 +56,20 @@ def around(*middle, inputs=6, outputs=2):
     """These layers between two Dense ones."""
     first = [keras.Input((inputs,)), layers.Dense(6, "tanh")]
     return keras.Sequential([*first, *middle, layers.Dense(outputs)])
+
+
+@contextlib.contextmanager
+def plans():
+    """Collects the divided graphs that are made meanwhile."""
+    graphs, original = [], partition.partition
+
+    def keep(*args):
+        plan = original(*args)
+        graphs.append(plan.graph)
+        return plan
+
+    with mock.patch.object(partition, "partition", keep):
+        yield graphs
 
 
 def plain(value):

@@ -41,6 +41,22 @@ def gradients_are_weighted_by_rows():
             close(ours, theirs, atol=1e-6)
 
 
+def variables_may_be_listed_in_any_order():
+    x, model = data(12, 6), around(layers.Dense(6), layers.Dense(6))
+    order = np.roll(np.arange(8), 2 * RANKS.rank)
+
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(x) ** 2)
+        return tape.gradient(loss, [model.trainable_weights[place] for place in order])
+
+    got = [gradients(np.split(x, 3)[RANKS.rank]) for _ in range(2)]
+    with matex_comm.alone():
+        want = gradients(x)
+    for ours, theirs in zip(got[0] + got[1], want * 2):
+        close(ours, theirs, atol=1e-6)
+
+
 def uneven_shards_fit_as_their_union_does():
     x, y = data(23, 6), data(23, 2)
     shards = np.split(np.arange(23), [5, 16])  # 2, 3 and 2 batches of 4

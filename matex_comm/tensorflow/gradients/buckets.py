@@ -62,8 +62,8 @@ def _plan(gradients: dict[int, Tensor], first_slot: int = 0) -> list[scheduler.B
 def _wait(buckets: list[scheduler.Bucket], gradients: dict[int, Tensor]) -> dict[int, Tensor]:
     sums: dict[int, Tensor] = {}
     for bucket in buckets:
-        sums = ops.wait([gradients[key] for key in bucket.keys], bucket.slot, first=not sums)
-        sums.update(zip(bucket.keys, sums))
+        totals = ops.wait([gradients[key] for key in bucket.keys], bucket.slot, first=not sums)
+        sums.update(zip(bucket.keys, totals))
     return sums
 
 

@@ -99,7 +99,8 @@ class Analysis:
 
     def _symbol(self, value: Value, axis: int, scope: Scope) -> Dim:
         if (value, axis) not in self._symbols:
-            early = value.node not in self._late
+            rule = self.rules.get(value.node)
+            early = value.node not in self._late and not (rule and rule.may_broadcast)
             self._symbols[value, axis] = Symbol(value, axis, scope, early, len(self._symbols))
         return Product(1, (self._symbols[value, axis],))
 

@@ -63,6 +63,7 @@ class Rule:
     arithmetic: Callable[[Any], Dim] | None = None  # multiply-adds, given the outputs' shapes
     write: Callable[[Site], list[Value]] | None = None  # where a copy of the op will not do
     combined: Sequence[Hashable] = ()  # labels whose parts `write` itself puts together
+    may_broadcast: bool = False  # a size that it leaves open is likely to be 1
     lengths: dict[Hashable, list[Dim]] = field(default_factory=dict)  # filled in: the usable labels
 
 

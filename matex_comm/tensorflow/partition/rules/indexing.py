@@ -67,7 +67,9 @@ def _strided(op: Op, shape: list[Any]) -> tuple[list[Any], list[Any], list[Any]]
 @rule("StridedSlice")
 def _strided_slice(op: Op) -> Rule:
     source, labels, sizes = _strided(op, op.shape(0))
-    return Rule([source], [labels], [sizes])
+    ends = [(s.start or 0, s.stop) for s in subscripts(op, op.rank(0), 1) if isinstance(s, slice)]
+    takes_one = any(isinstance(start, int) and stop == (start + 1 or None) for start, stop in ends)
+    return Rule([source], [labels], [sizes], may_broadcast=takes_one)
 
 
 @rule("StridedSliceGrad")

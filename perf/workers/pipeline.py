@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-import channel
 import tensorflow as tf
+from harness import channel
 
 keras = tf.keras
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
-import worker
+
+from workers import trainer
 
 
-class Horovod(worker.Exchange):
+class Horovod(trainer.Exchange):
     def __init__(self) -> None:
         hvd.init()
         self.loss_scale = 1 / hvd.size()
@@ -20,4 +21,4 @@ class Horovod(worker.Exchange):
 
 
 if __name__ == "__main__":
-    worker.serve(Horovod())
+    trainer.serve(Horovod())

@@ -4,8 +4,8 @@ import statistics
 import time
 from collections.abc import Callable
 
-import channel
 import numpy as np
+from harness import channel
 from mpi4py import MPI
 
 

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import channel
 import tensorflow as tf
-import worker
+from harness import channel
+
+from workers import trainer
 
 # Fixed ports are free: every run has a network namespace of its own.
 _ADDRESSES = ["127.0.0.1:20001", "127.0.0.1:20002"]
 
 
-class Mirrored(worker.Exchange):
+class Mirrored(trainer.Exchange):
     loss_scale = 1 / len(_ADDRESSES)
 
     def __init__(self) -> None:
@@ -30,4 +31,4 @@ class Mirrored(worker.Exchange):
 
 
 if __name__ == "__main__":
-    worker.serve(Mirrored())
+    trainer.serve(Mirrored())

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 Message = dict[str, Any]
+_COUNTS = ("divided_arithmetic", "arithmetic")
+_counted: dict[str, float] = {}
 
 
 def rank() -> int:
@@ -41,6 +43,14 @@ def sleep_until(moment: float) -> None:
 
 def matex_engaged() -> bool:
     return "matex_comm.tensorflow" in sys.modules
+
+
+def divided() -> float | None:
+    """The share of the arithmetic that matex-comm has divided since this was last asked."""
+    counts = sys.modules["matex_comm._core"].statistics() if matex_engaged() else {}
+    part, whole = (counts.get(name, 0) - _counted.get(name, 0) for name in _COUNTS)
+    _counted.update(counts)
+    return part / whole if whole else None
 
 
 def memory() -> Message:

@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
-import channel
-import models
 import numpy as np
 import tensorflow as tf
+from harness import channel
+
+from workers import models
 
 layers = tf.keras.layers
 

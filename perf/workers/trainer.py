@@ -6,17 +6,19 @@ step from files of their own, since matex-comm stands down for a script that is 
 
 import ctypes
 import gc
+import os
 import time
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import channel
-import models
 import numpy as np
 import tensorflow as tf
-from workloads import WORKLOADS
+from harness import channel
+from harness.workloads import WORKLOADS
+
+from workers import models
 
 
 def _release_free_memory() -> None:
@@ -37,7 +39,7 @@ class Exchange:
         return tape.gradient(loss, variables)
 
     def compile(self, step: Callable[..., None]) -> Callable[..., None]:
-        return tf.function(step, autograph=False)
+        return tf.function(step, autograph=False, jit_compile="PERF_XLA" in os.environ)
 
 
 class Trainer:
@@ -71,7 +73,9 @@ class Trainer:
             lambda rows: tf.constant(np.split(rows, shares)[channel.rank() % shares]),
             models.synthetic_batch(model, workload.batch),
         )
+        began = time.monotonic()
         self._step(*self._batch)
+        first_step = time.monotonic() - began
 
         # A full collection among the objects that tracing leaves would land in a timed step.
         gc.collect()
@@ -82,6 +86,8 @@ class Trainer:
         return {
             "gradient_bytes": gradient_bytes,
             "dense_bytes": gradient_bytes - 4 * sum(x.count_params() for x in embeddings),
+            "first_step": first_step,
+            "divided": channel.divided(),
             "tensorflow": tf.__version__,
             "matex": channel.matex_engaged(),
         }

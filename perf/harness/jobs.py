@@ -14,10 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from channel import Message
-from contenders import Contender
+from harness.channel import Message
+from harness.contenders import Contender
 
-_LIFETIME_SECONDS = 3600
+_PERF = Path(__file__).parent.parent
+_LIFETIME_SECONDS = 7200
 _REPLY_SECONDS = 600
 _WAKE_SECONDS = 0.02
 
@@ -46,6 +47,7 @@ class Job:
         self._pids: list[int] = []
         variables = {
             **os.environ,
+            "PYTHONPATH": str(_PERF),
             "PERF_SOCKET": str(self._directory / "socket"),
             "MATEX_ENABLE": str(int(contender.matex)),
             "TF_NUM_INTRAOP_THREADS": str(contender.cores_per_rank),
@@ -155,7 +157,7 @@ def _commands(contender: Contender, python: str) -> list[list[str]]:
     cores, each = sorted(os.sched_getaffinity(0)), contender.cores_per_rank
     if len(cores) < contender.ranks * each:
         raise SystemExit(f"{contender.name} needs {contender.ranks * each} cores, not {len(cores)}")
-    script = str(Path(__file__).with_name(contender.script))
+    script = str(_PERF / "workers" / contender.script)
     ranks = []
     for rank in range(contender.ranks):
         mine = ",".join(map(str, cores[rank * each : (rank + 1) * each]))

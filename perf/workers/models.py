@@ -133,6 +133,11 @@ def segmentation(size: int) -> keras.Model:
     return keras.Model(images, layers.Conv2D(21, 1)(x))
 
 
+def deep(size: int) -> keras.Model:
+    """`size` narrow layers, to show how the time to the first step grows."""
+    return _dense_stack(32, depth=size)
+
+
 def tiny(size: int) -> keras.Model:
     """Every kind of collective in a step of a millisecond, for long runs."""
     features = keras.Input((size,))
@@ -151,6 +156,7 @@ BUILDERS: dict[str, Callable[[int], keras.Model]] = {
         mlp,
         segmentation,
         balanced,
+        deep,
         tiny,
     )
 }

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import worker
 from mpi4py import MPI
+
+from workers import trainer
 
 
 def _allreduce(gradient: np.ndarray) -> np.ndarray:
@@ -14,7 +15,7 @@ def _allreduce(gradient: np.ndarray) -> np.ndarray:
     return total
 
 
-class PerTensor(worker.Exchange):
+class PerTensor(trainer.Exchange):
     loss_scale = 1 / MPI.COMM_WORLD.size
 
     def gradients(self, tape: tf.GradientTape, loss: tf.Tensor, variables: list[Any]) -> list[Any]:
@@ -28,4 +29,4 @@ class PerTensor(worker.Exchange):
 
 
 if __name__ == "__main__":
-    worker.serve(PerTensor())
+    trainer.serve(PerTensor())

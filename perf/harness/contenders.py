@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 @dataclass(frozen=True)
 class Contender:
     name: str
-    script: str = "worker.py"
+    script: str = "trainer.py"
     ranks: int = 2
     cores_per_rank: int = 1
     shares: int = 2  # The script feeds each rank one of this many parts of the global batch.
@@ -14,6 +14,7 @@ class Contender:
     communicates: bool = True
     matex: bool = False
     horovod_python: bool = False  # Runs on TensorFlow 2.15, and is compared only with its like.
+    released_python: bool = False  # Runs on an earlier release of matex-comm.
     stop_when_idle: bool = True
     environment: dict[str, str] = field(default_factory=dict)
 
@@ -24,7 +25,7 @@ def _horovod(name: str, cycle_ms: float, fusion_mib: int, groups: int) -> Conten
         "HOROVOD_FUSION_THRESHOLD": str(fusion_mib << 20),
         "PERF_HOROVOD_GROUPS": str(groups),
     }
-    return Contender(name, "worker_horovod.py", horovod_python=True, environment=environment)
+    return Contender(name, "with_horovod.py", horovod_python=True, environment=environment)
 
 
 ONE_CORE = Contender("one_core", ranks=1, shares=1, mpi=False, communicates=False)
@@ -36,15 +37,17 @@ CONTENDERS = {
     for contender in (
         ONE_CORE,
         replace(ONE_CORE, name="two_cores", cores_per_rank=2),
+        replace(ONE_CORE, name="compiled", cores_per_rank=2, environment={"PERF_XLA": "1"}),
         _CEILING,
         MATEX,
+        replace(MATEX, name="released", released_python=True),
         replace(MATEX, name="matex_local", shares=2, environment={"MATEX_BATCH": "local"}),
         replace(MATEX, name="matex_no_overlap", environment={"MATEX_OVERLAP": "0"}),
         replace(MATEX, name="matex_fp16", environment={"MATEX_COMPRESSION": "fp16"}),
         replace(MATEX, name="matex_bf16", environment={"MATEX_COMPRESSION": "bf16"}),
-        Contender("mpi4py", "worker_mpi4py.py"),
+        Contender("mpi4py", "with_mpi4py.py"),
         # A stopped worker would miss its peer's health checks. An idle one does not spin.
-        Contender("mirrored", "worker_mirrored.py", mpi=False, stop_when_idle=False),
+        Contender("mirrored", "with_mirrored.py", mpi=False, stop_when_idle=False),
         replace(_CEILING, name="ceiling_tf215", horovod_python=True),
         replace(MATEX, name="matex_tf215", horovod_python=True),
         _horovod("horovod", cycle_ms=5, fusion_mib=0, groups=0),
@@ -62,4 +65,4 @@ _EVERY_LINK = ["ceiling", "matex", "mpi4py", "mirrored", "matex_tf215", "horovod
 def default_names(tcp: bool, model: str) -> list[str]:
     if tcp:
         return _EVERY_LINK + (["matex_no_overlap"] if model == "balanced" else [])
-    return ["one_core", "two_cores", *_EVERY_LINK, "matex_local"]
+    return ["one_core", "two_cores", "compiled", "released", *_EVERY_LINK, "matex_local"]

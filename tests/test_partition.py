@@ -1,0 +1,26 @@
+"""Every rule against its op, and generated graphs against themselves, on real ranks."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from launch import launcher, run
+
+PROGRAM = Path(__file__).parent / "programs" / "partition_checks.py"
+
+
+@pytest.fixture(scope="module", params=[2, 3, 5], ids="{} ranks".format)
+def outcomes(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("partition")
+    run([*launcher(request.param), sys.executable, PROGRAM, "outcomes"], folder, timeout=900)
+    return json.loads((folder / "outcomes").read_text())
+
+
+def test_the_parts_put_together_are_the_whole(outcomes):
+    assert outcomes["checked"] > 200
+    assert not outcomes["failures"], "\n".join(f"{k}: {v}" for k, v in outcomes["failures"].items())
+
+
+def test_every_rule_was_tried(outcomes):
+    assert outcomes["without a case"] == outcomes["never divided"] == []
