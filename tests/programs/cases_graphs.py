@@ -176,7 +176,7 @@ def a_tensor_in_a_weights_place():
     return gradients_of(forward, x, [scale, kernel])
 
 
-@case
+@case(divided=0.5)
 def an_error_in_the_graph_reaches_every_rank():
     w = tf.Variable(data(6, 2))
     specs = [tf.TensorSpec([None, 6]), tf.TensorSpec([None, 2])]
@@ -199,7 +199,8 @@ def session_run(use_resource):
     x, keep = v1.placeholder(tf.float32, [None, 6]), v1.placeholder(tf.float32)
     first, last = (v1.Variable(data(6, n), use_resource=use_resource) for n in (6, 2))
     h = tf.nn.dropout(tf.tanh(x @ first), 1 - keep)
-    h = v1.cond(keep < 1, lambda: h + tf.random.normal(tf.shape(h)), lambda: h)
+    change = tf.sin if use_resource else lambda h: h + tf.random.normal(tf.shape(h))
+    h = v1.cond(keep < 1, lambda: change(h), lambda: h)
     loss = tf.reduce_mean((h @ last) ** 2)
     train, results = v1.train.AdamOptimizer(0.05).minimize(loss), []
     with v1.Session() as session:

@@ -163,7 +163,7 @@ def every_way_to_mix_rows():
         model = Mixing(function)
         # The first eager call only builds.
         results += [outputs_and_gradients(model, data(7, 6)) for _ in range(2)]
-        if name != "numpy":
+        if name not in ("numpy", "index"):  # TensorFlow takes the second for a bias, and fails
             results.append(tf.function(outputs_and_gradients)(model, tf.constant(data(7, 6))))
     return results
 
@@ -226,7 +226,7 @@ def a_tensor_kept_on_a_layer_is_whole():
     return layer.last
 
 
-@case
+@case(divided=0.5)
 def inputs_of_unlike_lengths():
     a, b = keras.Input((6,)), keras.Input((3,))
     outer = custom(lambda self, pair: tf.einsum("bi,ni->bn", *pair))

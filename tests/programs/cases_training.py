@@ -55,7 +55,7 @@ def a_gradient_crosses_once_however_often_its_layer_is_called():
         before = _core.statistics()["gradient_bytes"]
         results.append(run(data(9, 6)))
         sent = _core.statistics()["gradient_bytes"] - before
-        assert sent == (4 * calls * model.count_params() if world.current().size > 1 else 0)
+        assert sent == (4 * calls * model.count_params() if world.current().size > 1 else 0), sent
     return results
 
 

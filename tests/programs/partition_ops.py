@@ -94,6 +94,9 @@ def _(d, op, name):
     return listed.get(name, op), inputs
 
 
+MAKERS["Bitcast"] = lambda d: (lambda x: tf.bitcast(x, tf.int32), [d.values(d.shape())])
+
+
 @maker("ClipByValue")
 def _(d, op, name):
     shape = d.shape()

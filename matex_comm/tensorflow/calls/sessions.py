@@ -19,6 +19,7 @@ class _Divided:
     fetches: list[Any]
     targets: list[Any]
     variables: list[str]  # by the names of their ops
+    draws: set[str]  # the random ops whose streams its copies have taken over
     runs: int = 0
 
 
@@ -36,7 +37,7 @@ def do_run(
     key = tuple(each.name for each in (*targets, *fetches)), frozenset(fed.items())
     known = _divided.setdefault(session.graph, {})
     if key not in known:
-        known[key] = _divide(tf1.Run(session.graph, targets, fetches, fed))
+        known[key] = _divide(session.graph, tf1.Run(session.graph, targets, fetches, fed))
     with context.setting(solo=True):
         if divided := known[key]:
             _check_if_due(session, divided)
@@ -44,14 +45,20 @@ def do_run(
         return original(session, handle, targets, fetches, feeds, *rest)
 
 
-def _divide(run: tf1.Run) -> _Divided | None:
+def _divide(graph: Any, run: tf1.Run) -> _Divided | None:
     if not run.is_heavy:
         return None
-    if obstacle := run.obstacle():
+    obstacle = run.obstacle()
+    if not obstacle and run.draws(copied=True):  # all runs that need these must use our copies
+        obstacle = tf1.Run(graph, graph.get_operations(), [], {}).obstacle()
+    if obstacle:
         log.notice(f"A Session.run runs replicated, as its graph has {obstacle}.")
-        return None
-    plan = plans.agreed(run.read, "A Session.run")
-    return _Divided(*run.add(plan.graph), run.variables()) if plan else None
+    elif plan := plans.agreed(run.read, "A Session.run"):
+        return _Divided(*run.add(plan.graph), run.variables(), run.draws(copied=True))
+    for other in filter(None, _divided[graph].values()):
+        for name in other.draws & run.draws(copied=False):
+            log.notice(f"'{name}' draws other numbers than it does alone, as only some runs of it are divided.")
+    return None
 
 
 def _check_if_due(session: Any, divided: _Divided) -> None:

@@ -88,6 +88,10 @@ class Run:
                 return f"'{op.name}', whose state a copy could not share"
         return None
 
+    def draws(self, copied: bool) -> set[str]:
+        """The names of the random ops that the run needs, or of those of which we make copies."""
+        return {op.name for op in (self._copied if copied else self._needed) if _draws(op.type)}
+
     def variables(self) -> list[str]:
         return [op.name for op in self._kept if op.type.startswith("Var")]
 
@@ -187,7 +191,7 @@ def _share_stream(b: Builder, node: Node, readers: lowering.Readers) -> dict[Val
     places = b("MutableHashTableV2", shared_name=name, key_dtype=tf.int64, value_dtype=tf.int64)
     count = b("Prod", b.cast(shape, tf.int64), b.constant(0))
     place = b("LookupTableFindV2", places, b("ZerosLike", count), zero)
-    b.node(
+    moved = b.node(
         "LookupTableInsertV2",
         places,
         zero,
@@ -199,5 +203,5 @@ def _share_stream(b: Builder, node: Node, readers: lowering.Readers) -> dict[Val
     )
     counter = b("EnsureShape", advance(b, first, place), shape=tf.TensorShape([2]))
     drawn = b(_STATELESS[node.op], shape, key, counter, b.constant(1), dtype=node.outputs[0].dtype)
-    drawn.node.traced = node.traced
+    drawn.node.traced, drawn.node.control = node.traced, [moved]
     return {node.outputs[0]: drawn}

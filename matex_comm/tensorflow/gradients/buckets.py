@@ -5,7 +5,7 @@ callback feeds the scheduler while backprop runs.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import tensorflow as tf
@@ -17,7 +17,7 @@ from matex_comm.tensorflow.gradients import ordering
 
 Tensor = Any
 # For a set of variables: which variable each of backprop's variable reads completed, last time.
-_arrivals: dict[tuple[int, ...], tuple[dict[int, int], list[scheduler.Bucket]]] = {}
+_arrivals: dict[Hashable, tuple[dict[int, int], list[scheduler.Bucket]]] = {}
 _MOST_ARRIVALS = 64
 
 
@@ -92,7 +92,7 @@ def _overlap_eagerly(
 
     A gradient that then proves not to be the final one is sent again, so a change costs time only.
     """
-    signature = tuple(id(variable.handle) for variable in variables.values())
+    signature = tuple((key, id(variable.handle)) for key, variable in variables.items())
     completes, buckets = _arrivals.get(signature, ({}, []))
     reads: list[int | None] = []
     early: dict[int, Tensor] = {}

@@ -52,6 +52,11 @@ class Planner:
         step = self.steps.get(node)
         return step.wants if step else [WHOLE] * len(node.inputs)
 
+    def carried(self, node: Node) -> list[Value]:
+        """The partial sums that the op hands on unsummed."""
+        wants = () if node.bodies else self.wants(node)
+        return [value for value, want in zip(node.inputs, wants) if isinstance(want, Partial)]
+
     def _early_symbols(self) -> Iterator[dims.Symbol]:
         for scope in self.analysis.scopes.values():
             for symbol, size in scope.guards:
@@ -90,8 +95,8 @@ class Planner:
 
     def _carry(self, node: Node, graph: Graph, in_loop: bool) -> Step | None:
         """Put a sum off, where a linear op can take the partial sums and none else needs it."""
-        if node.op not in _REARRANGE and node.op not in _ADD:
-            return None
+        if node.op not in (*_REARRANGE, *_ADD) or (node.control and not in_loop):
+            return None  # a control edge would hold the sum back
         terms = node.inputs if node.op in _ADD else node.inputs[:1]
 
         def is_ours(value: Value) -> bool:

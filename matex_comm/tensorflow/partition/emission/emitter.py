@@ -51,7 +51,9 @@ class Emitter:
     def emit(self, outputs: list[Placement]) -> Graph:
         source, graph = self._source, self._graph
         traffic = Traffic(self._job, source, outputs, self._lanes, self._share)
-        waves = Waves(source, traffic.needs, self._planner.opening(source))
+        # A gradient's bucket should start during backprop, not where the script comes to use it.
+        carriers = {node for node in source.nodes if self._planner.carried(node)}
+        waves = Waves(source, traffic.needs, self._planner.opening(source) | carriers)
         for arg in source.args:
             value = arg.outputs[0]
             graph.args.append(bodies.argument(arg, self._planner.placements[value]))

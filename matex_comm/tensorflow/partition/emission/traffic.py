@@ -60,13 +60,7 @@ class Traffic:
         """In the order of backprop, whatever order the script then handles its gradients in."""
         places: dict[Value, tuple[int, int]] = {}
         for place, node in enumerate(graph.args + graph.nodes):
-            step = self._planner.steps.get(node)
-            carries = step and len(node.outputs) == 1 and not node.bodies
-            terms = (
-                [v for v, w in zip(node.inputs, step.wants) if isinstance(w, Partial)]
-                if carries
-                else []
-            )  # type: ignore[union-attr]
+            terms = self._planner.carried(node)
             for value in node.outputs:
                 places[value] = max((places[v] for v in terms), default=(place, value.index))
         return sorted(moved, key=places.__getitem__)

@@ -29,7 +29,7 @@ def apply(node: Node, facts: list[Fact]) -> tuple[list[Fact], Rule | None]:
     op = Op(node, facts)
     weight = node.op == "ReadVariableOp" or any(map(_is_reference, node.inputs))
     weight = weight or (
-        any(fact.weight for fact in facts) and not any(map(_is_data, facts, node.inputs))
+        any(fact.weight for fact in facts) and not any(map(_is_data, facts))
     )
     try:
         rule = RULES[node.op](op) if node.op in RULES else None
@@ -48,9 +48,8 @@ def _is_reference(value: Value) -> bool:
     return value.dtype.base_dtype != value.dtype
 
 
-def _is_data(fact: Fact, value: Value) -> bool:
-    is_constant = fact.value is not None or (value.node.op == "Const" and value.dtype.is_floating)
-    return not (fact.weight or is_constant or fact.shape == ())
+def _is_data(fact: Fact) -> bool:
+    return not (fact.weight or fact.value is not None or fact.shape == ())
 
 
 def _is_array(value: object, output: Value) -> bool:

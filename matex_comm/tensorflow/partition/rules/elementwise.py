@@ -49,6 +49,13 @@ def _broadcasting(op: Op) -> Rule:
     return Rule(operands, [labels], [sizes])
 
 
+@rule("Bitcast")
+def _bitcast(op: Op) -> Rule:
+    if op.node.inputs[0].dtype.size != op.node.outputs[0].dtype.size:
+        raise Unknown
+    return _alike(op)
+
+
 @rule("Select")
 def _select(op: Op) -> Rule:
     axes = every(op.rank(1))
