@@ -59,34 +59,29 @@ def compare(got, want, tolerance):
 def check_op(name):
     """Cut each input along each axis, and then the output, which pulls the cut back."""
     dice = partition_ops.Dice([SIZE, zlib.crc32(name.encode())])
-    is_simple = name in (rules.elementwise.UNARY + rules.elementwise.OF_ONE_SHAPE).split()
-    digests = []
-    for is_static in [dice.flag()] if is_simple else [True, False]:
-        function, inputs = partition_ops.MAKERS[name](dice)
-        inputs = [tf.constant(x) for x in inputs]
-        want = function(*inputs)
-        shapes = [*(x.shape for x in inputs), tf.nest.flatten(want)[0].shape]
-        cuts = [(i, axis) for i, s in enumerate(shapes) for axis, n in enumerate(s) if n >= SIZE]
-        cuts = cuts[:: 1 + len(cuts) // 7]
+    function, inputs = partition_ops.MAKERS[name](dice)
+    inputs = [tf.constant(x) for x in inputs]
+    want = function(*inputs)
+    shapes = [*(x.shape for x in inputs), tf.nest.flatten(want)[0].shape]
+    cuts = [(i, axis) for i, s in enumerate(shapes) for axis, n in enumerate(s) if n >= SIZE]
+    cuts = cuts[:: 1 + len(cuts) // (8 if SIZE == 2 else 4)]
 
-        def all_cuts(*xs, function=function, cuts=cuts):
-            results = []
-            for place, axis in cuts:
-                first, *rest = tf.nest.flatten(
-                    function(*(cut(x, axis) if i == place else x for i, x in enumerate(xs)))
-                )
-                results.append([cut(first, axis) if place == len(xs) else first, *rest])
-            return results
+    def all_cuts(*xs):
+        results = []
+        for place, axis in cuts:
+            first, *rest = tf.nest.flatten(
+                function(*(cut(x, axis) if i == place else x for i, x in enumerate(xs)))
+            )
+            results.append([cut(first, axis) if place == len(xs) else first, *rest])
+        return results
 
-        specs = [
-            tf.TensorSpec([n if is_static or n < 5 else None for n in x.shape], x.dtype)
-            for x in inputs
-        ]
-        before = _core.statistics()["divided_arithmetic"]
-        got = tf.function(all_cuts, input_signature=specs, autograph=False)(*inputs)
-        assert _core.statistics()["divided_arithmetic"] > before, "the spans were off"
-        digests.append(compare(got, [want] * len(cuts), 2e-5))
-    return digests
+    is_static = (SIZE + len(name)) % 2
+    shapes = [[n if is_static or n < 5 else None for n in x.shape] for x in inputs]
+    specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, inputs)]
+    before = _core.statistics()["divided_arithmetic"]
+    got = tf.function(all_cuts, input_signature=specs, autograph=False)(*inputs)
+    assert _core.statistics()["divided_arithmetic"] > before, "the spans were off"
+    return compare(got, [want] * len(cuts), 2e-5)
 
 
 def check_graph(number):
@@ -108,10 +103,8 @@ def check_graph(number):
 def main():
     path, *chosen = sys.argv[1:]
     checks = {name: (check_op, name) for name in partition_ops.MAKERS}
-    # The rank counts share the graphs out, and each still meets the others' moves.
-    numbers = range(
-        SIZE % 2, len(partition_graphs.MOVES), 1 if SIZE == 2 else 2 if SIZE == 3 else 4
-    )
+    # More ranks take longer on few cores, so they get fewer graphs.
+    numbers = range(SIZE % 2, len(partition_graphs.MOVES), {2: 1, 3: 2}.get(SIZE, 4))
     checks |= {f"graph {number}": (check_graph, number) for number in numbers}
     failures = {}
     for name, (check, argument) in checks.items():

@@ -86,7 +86,7 @@ def _divide(function: Any, args: tuple[Tensor, ...], unranked: list[int]) -> Div
     def read() -> Graph:
         graph = reading.read_function(function, reading.Library([function]))
         for place in unranked:
-            graph.args[place].traced = lambda _, rank=args[place].shape.rank: (None,) * rank  # type: ignore[misc]
+            graph.args[place].traced = [(None,) * args[place].shape.rank].__getitem__
         return pair.join(graph) if pair else graph
 
     if not reading.can_open(function):

@@ -57,7 +57,9 @@ def _divide(graph: Any, run: tf1.Run) -> _Divided | None:
         return _Divided(*run.add(plan.graph), run.variables(), run.draws(copied=True))
     for other in filter(None, _divided[graph].values()):
         for name in other.draws & run.draws(copied=False):
-            log.notice(f"'{name}' draws other numbers than it does alone, as only some runs of it are divided.")
+            log.notice(
+                f"'{name}' draws other numbers than alone, as only some of its runs are divided."
+            )
     return None
 
 

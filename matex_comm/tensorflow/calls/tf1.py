@@ -101,10 +101,8 @@ class Run:
             node = nodes[op] = Node(
                 op.type, op.name, (), op.node_def.attr, [t.dtype for t in op.outputs]
             )
-            node.device, node.traced = (
-                op.device,
-                lambda i, op=op: ir.static_shape(op.outputs[i].shape),
-            )  # type: ignore[misc]
+            node.device = op.device
+            node.traced = [ir.static_shape(tensor.shape) for tensor in op.outputs].__getitem__
             values.update(
                 {t.name: v for t, v in zip(op.outputs, node.outputs) if t.name not in self._fed}
             )

@@ -89,7 +89,7 @@ def allows_call(keras: private.Keras, layer: Any, args: Any, kwargs: dict[str, A
 
 
 def allows_model(keras: private.Keras, model: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """A Functional or Sequential model of allowed calls, given inputs of the ranks that it knows."""
+    """A Functional or Sequential model of allowed calls, on inputs of the ranks that it knows."""
     calls = keras.calls_in(model)
     if not calls or not args:
         return False
@@ -114,7 +114,7 @@ def allows_model(keras: private.Keras, model: Any, args: Any, kwargs: dict[str, 
 
 
 def _is_untouched(layer: Any) -> bool:
-    """No code of the script's, and no tensor that it has put in a weight's place, is in the call."""
+    """The call has no code of the script's, and no tensor that it has put in a weight's place."""
     methods = (getattr(layer, name) for name in ("call", "__call__", "compute_mask"))
     tensors = [value for value in vars(layer).values() if isinstance(value, tf.Tensor)]
     is_watched = tensors and private.record.should_record_backprop(tensors)

@@ -34,7 +34,7 @@ def apply(graph: Graph, choose: Callable[[Node], Rewrite | None]) -> None:
             node.stateful = False
             for added in graph.nodes[first:]:
                 if added.op != "Const":
-                    added.control, added.device = added.control + node.control, node.device
+                    added.control += node.control
         graph.nodes.append(node)
     graph.substitute(changes)
     graph.tidy()

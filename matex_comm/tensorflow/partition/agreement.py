@@ -37,7 +37,7 @@ def compare_data(
         elif node not in held and _brings_data(node, containers):
             groups.append(node.outputs)
 
-    nodes, changes, added = graph.nodes, {}, {}
+    nodes, changes, added = graph.nodes, dict[Value, Value](), {}
     graph.nodes = []
     b = Builder(graph)
     for group in groups:
@@ -45,7 +45,7 @@ def compare_data(
         if values:
             what = "the data of a step"
             agree = b.node(AGREE, order_token(b), b.constant(-1, tf.int64), values, what=what)
-            agree.traced = lambda index, values=values: values[index].traced_shape()  # type: ignore[misc]
+            agree.traced = [value.traced_shape() for value in values].__getitem__
             changes.update(zip(values, agree.outputs))
             added[agree] = list(agree.inputs)
     graph.nodes = nodes + graph.nodes

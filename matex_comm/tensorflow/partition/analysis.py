@@ -1,5 +1,7 @@
 """Finds each tensor's shape, the values of small integer tensors, and each op's rule."""
 
+from typing import Any
+
 import numpy as np
 
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
@@ -43,6 +45,13 @@ class Analysis:
     def fact(self, value: Value) -> Fact:
         return self.facts[value].resolved()
 
+    def shape(self, value: Value) -> Any:
+        """A `Dim` for each axis, or None if even the rank is unknown."""
+        return self.fact(value).shape
+
+    def size(self, value: Value) -> int:
+        return dims.estimate(self.shape(value))
+
     def outermost(self, contents: Contents) -> Scope:
         """The scope within which such a container lives and dies."""
         chains = [self.scopes[graph].chain for graph in contents.graphs]
@@ -85,16 +94,15 @@ class Analysis:
         shape = fact.shape
         if shape is None or None in shape:
             traced = value.traced_shape()
-            shape = traced if shape is None else shape
-            if shape is not None:
-                known = traced if traced and len(traced) == len(shape) else shape
-                shape = tuple(
-                    next((d for d in pair if d is not None), None) for pair in zip(shape, known)
+            if shape is None or (traced and len(traced) == len(shape)):
+                shape = traced and tuple(
+                    theirs if ours is None else ours
+                    for ours, theirs in zip(shape or traced, traced)
                 )
-                shape = tuple(
-                    self._symbol(value, axis, scope) if dim is None else dim
-                    for axis, dim in enumerate(shape)
-                )
+            shape = shape and tuple(
+                self._symbol(value, axis, scope) if dim is None else dim
+                for axis, dim in enumerate(shape)
+            )
         self.facts[value] = Fact(shape, fact.value, fact.weight)
 
     def _symbol(self, value: Value, axis: int, scope: Scope) -> Dim:
@@ -129,7 +137,7 @@ class Analysis:
         return facts
 
     def _container(self, node: Node, access: Access, contents: Contents) -> list[Fact]:
-        facts, length = [Fact()] * len(node.outputs), self._length(node, access)
+        facts, length = [Fact()] * len(node.outputs), self._length(node)
         if access.gives:
             facts[0] = Fact((), length)
         if access.writes is not None:
@@ -148,7 +156,7 @@ class Analysis:
             facts[access.reads] = item
         return facts
 
-    def _length(self, node: Node, access: Access) -> object:
+    def _length(self, node: Node) -> Any:
         if node.op == "TensorListReserve":
             return self.fact(node.inputs[1]).value
         if node.op == "TensorListFromTensor":

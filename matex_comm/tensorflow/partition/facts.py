@@ -39,7 +39,8 @@ class Fact(NamedTuple):
     def meet(self, other: "Fact") -> "Fact":
         """What holds of both."""
         a, b = self.resolved(), other.resolved()
-        shape = value = None
+        shape: tuple[Dim | None, ...] | None = None
+        value: Any = None
         if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
             shape = tuple(_common(a.shape, b.shape))
         if isinstance(a.value, np.ndarray) and isinstance(b.value, np.ndarray):

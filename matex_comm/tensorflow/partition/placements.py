@@ -1,5 +1,6 @@
 """Where a tensor's values lie among the ranks."""
 
+from collections.abc import Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +41,10 @@ class Partial:
 
 Placement = Whole | Split | Partial
 WHOLE = Whole()
+
+
+def wholes(values: Sized) -> list[Placement]:
+    return [WHOLE] * len(values)
 
 
 @dataclass

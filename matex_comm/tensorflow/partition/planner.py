@@ -21,6 +21,7 @@ from matex_comm.tensorflow.partition.placements import (
     Span,
     Split,
     Step,
+    wholes,
 )
 from matex_comm.tensorflow.partition.rules import HEAVY, Rule
 
@@ -40,9 +41,9 @@ class Planner:
         self._changed = True
         while self._changed:  # a container is cut once, by its first cut item
             self._changed = False
-            self._forward(top, [WHOLE] * len(top.args))
+            self._forward(top, wholes(top.args))
         self._first = {symbol.value.node for symbol in self._early_symbols()}
-        self._pull_back(top, [WHOLE] * len(top.outputs))
+        self._pull_back(top, wholes(top.outputs))
 
     def opening(self, graph: Graph) -> set[Node]:
         """The ops that must run before the ranks know their rows."""
@@ -90,9 +91,6 @@ class Planner:
         elif self.steps.pop(node, None):
             self.placements.update(dict.fromkeys(node.outputs, WHOLE))
 
-    def _size(self, value: Value) -> int:
-        return dims.estimate(self.analysis.facts[value].shape)  # type: ignore[arg-type]
-
     def _carry(self, node: Node, graph: Graph, in_loop: bool) -> Step | None:
         """Put a sum off, where a linear op can take the partial sums and none else needs it."""
         if node.op not in (*_REARRANGE, *_ADD) or (node.control and not in_loop):
@@ -109,7 +107,7 @@ class Planner:
             return None
         if node.op in _ADD:
             accumulates = in_loop and any(origin(v).node.op == ir.ARGUMENT for v in terms)
-            alike = len({self.analysis.fact(value).shape for value in terms}) == 1
+            alike = len({self.analysis.shape(value) for value in terms}) == 1
             if not (alike and (accumulates or partial.count(partial[0]) > 1)):
                 return None
         rest: list[Placement | None] = [WHOLE] * (len(node.inputs) - len(terms))
@@ -124,11 +122,11 @@ class Planner:
         for value, axes in zip(node.inputs, rule.inputs):
             placement = self.placements[value]
             if isinstance(placement, Split) and axes:
-                split[axes[placement.axis], placement.span] += self._size(value)
+                split[axes[placement.axis], placement.span] += self.analysis.size(value)
         for (label, span), size in sorted(split.items(), key=lambda item: -item[1]):
             if step := self._along(node, rule, label, span):
                 sums = [v for v, p in zip(node.outputs, step.gives) if isinstance(p, Partial)]
-                if node.op in HEAVY or sum(map(self._size, sums)) <= size:
+                if node.op in HEAVY or sum(map(self.analysis.size, sums)) <= size:
                     return step
         if node.op in HEAVY:
             steps = (self._along(node, rule, *cut) for cut in self._beginnings(node, rule, scope))
@@ -154,7 +152,7 @@ class Planner:
 
     def _rows(self, value: Value, axis: int) -> Dim:
         """An axis may be rows and their steps, reshaped into one. Cut it between rows."""
-        total: Dim = self.analysis.fact(value).shape[axis]  # type: ignore[assignment, index]
+        total: Dim = self.analysis.shape(value)[axis]
         while rule := self.analysis.rules.get(value.node):
             axes = rule.outputs[value.index] if value.index < len(rule.outputs) else None
             label = axes[axis] if axes else None
@@ -209,7 +207,7 @@ class Planner:
         scopes = [scope, *(self.analysis.scopes[body] for body in node.bodies)]
 
         def passes(placement: Placement, value: Value) -> bool:
-            return self._crosses(placement, scopes, self.analysis.fact(value).shape)
+            return self._crosses(placement, scopes, self.analysis.shape(value))
 
         def choose(slot: int) -> bool:
             """Give a slot the placement that a body would like for it."""
@@ -239,7 +237,7 @@ class Planner:
                 )
             if not sum(map(choose, slots)):
                 break
-        outputs = [gives if b in flow.results else [WHOLE] * len(b.outputs) for b in node.bodies]
+        outputs = [gives if b in flow.results else wholes(b.outputs) for b in node.bodies]
         return Step(list(wants), gives, body_outputs=outputs)
 
     def _container(self, node: Node, access: Access, contents: Contents) -> Step | None:

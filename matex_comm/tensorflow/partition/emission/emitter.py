@@ -16,7 +16,7 @@ from matex_comm.tensorflow.partition.emission.shares import Share
 from matex_comm.tensorflow.partition.emission.traffic import Job, Traffic
 from matex_comm.tensorflow.partition.emission.waves import Waves
 from matex_comm.tensorflow.partition.flow import LATER, flow_of
-from matex_comm.tensorflow.partition.placements import WHOLE, Placement, Span, Split, Step
+from matex_comm.tensorflow.partition.placements import WHOLE, Partial, Placement, Span, Split, Step
 from matex_comm.tensorflow.partition.planner import MEASURES
 from matex_comm.tensorflow.partition.rules import HEAVY, Site
 
@@ -80,13 +80,13 @@ class Emitter:
 
     def _get(self, value: Value, want: Placement | None) -> Value:
         want = want or self._planner.placements[value]
-        if (value, want) not in self._made:
-            share, whole = self._share(want.span), self._made[value, WHOLE]  # type: ignore[union-attr]
-            if isinstance(want, Split):
-                shape = self._analysis.fact(value).shape or ()
-                self._made[value, want] = share.slice(self._b, whole, want.axis, shape)
-            else:
-                self._made[value, want] = share.part(self._b, whole)
+        if (value, want) not in self._made and isinstance(want, Split | Partial):
+            share, whole = self._share(want.span), self._made[value, WHOLE]
+            self._made[value, want] = (
+                share.slice(self._b, whole, want.axis, self._analysis.shape(value))
+                if isinstance(want, Split)
+                else share.part(self._b, whole)
+            )
         return self._made[value, want]
 
     def _share(self, span: Span) -> Share:
@@ -158,7 +158,7 @@ class Emitter:
         b, dtype, cut = self._b, node.outputs[0].dtype, self._planner.placements[source]
         if not isinstance(cut, Split):
             return b("Size" if node.op == "Size" else "Shape", part, out_type=dtype)
-        share, shape = self._share(cut.span), self._analysis.fact(source).shape or ()
+        share, shape = self._share(cut.span), self._analysis.shape(source)
         if share.is_static and all(isinstance(dim, int) for dim in shape):
             whole = b.constant(list(shape), dtype)
         else:
@@ -169,8 +169,8 @@ class Emitter:
 
     def _container(self, node: Node, inputs: list[Value]) -> list[Value]:
         opened = self._analysis.containers.opened_by(node)
-        assert opened and isinstance(cut := opened[1].placement, Split) and opened[1].assumed
-        access, rank = opened[0], len(opened[1].assumed.shape or ())
+        assert opened and opened[1].assumed and isinstance(opened[1].placement, Split)
+        access, cut, rank = opened[0], opened[1].placement, len(opened[1].assumed.shape or ())
         if (place := access.sizes) is not None:
             inputs[place] = self._localize(node.inputs[place], inputs[place], cut, rank)
         made = self._b.copy(node, inputs)
@@ -196,14 +196,10 @@ class Emitter:
         terms: dict[tuple[Span | None, tuple[Symbol, ...]], int] = defaultdict(int)
         for node in self._source.nodes:
             rule, step = self._analysis.rules.get(node), self._planner.steps.get(node)
-            shapes = (
-                [self._analysis.fact(v).shape for v in node.outputs]
-                if rule and rule.arithmetic
-                else [None]
-            )
-            if rule and rule.arithmetic and None not in shapes and node not in self._analysis.held:
-                cost = dims.resolve(rule.arithmetic(shapes))
-                terms[step.span if step else None, dims.symbols_of(cost)] += dims.factor_of(cost)
+            if rule and rule.arithmetic and node not in self._analysis.held:
+                shapes = [self._analysis.shape(value) for value in node.outputs]
+                size = 0 if None in shapes else dims.resolve(rule.arithmetic(shapes))
+                terms[step.span if step else None, dims.symbols_of(size)] += dims.factor_of(size)
         if not terms:
             return
         b = self._b

@@ -72,7 +72,7 @@ class Round:
         lanes: Lanes,
         share: Callable[[], Share],
         buckets: list[scheduler.Bucket],
-        started: Callable[["Round", scheduler.Bucket], None],
+        started: Callable[[tuple["Round", scheduler.Bucket]], None],
     ) -> None:
         self._lanes, self._share, self._started = lanes, share, started
         self._dispatcher = scheduler.Dispatcher(buckets, self._start)
@@ -92,7 +92,7 @@ class Round:
         node = b.node("MatexStart", lanes.token, scale, parts, number=bucket.slot)
         node.control += lanes.starts
         lanes.starts = [node]
-        self._started(self, bucket)
+        self._started((self, bucket))
 
     def wait(self, bucket: scheduler.Bucket, after: list[Node]) -> list[Value]:
         lanes, parts = self._lanes, [self._parts[key] for key in bucket.keys]

@@ -12,7 +12,7 @@ from matex_comm.tensorflow.partition.dims import Dim, Symbol
 from matex_comm.tensorflow.partition.placements import Span
 
 Number = int | Value  # an int32 scalar: known now, or when the graph runs
-_ON_INTS = {
+_ON_INTS: dict[str, Callable[[int, int], int]] = {
     "AddV2": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -47,8 +47,10 @@ class Share:
         do = functools.partial(compute, b)
 
         def measure(dim: Dim) -> Number:
-            parts = map(length, dims.symbols_of(dim))
-            return functools.reduce(lambda x, y: do("Mul", x, y), parts, dims.factor_of(dim))
+            size: Number = dims.factor_of(dim)
+            for symbol in dims.symbols_of(dim):
+                size = do("Mul", size, length(symbol))
+            return size
 
         total = measure(span.total)
         on = do("Less", size - 1, total)

@@ -1,13 +1,12 @@
-"""Decides how each value that is needed whole gets there: gathered, summed at once, or by bucket."""
+"""How each value that is needed whole gets there: gathered, summed at once, or by bucket."""
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from matex_comm import _core, scheduler
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
-from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.emission.meetings import Lanes, Round
 from matex_comm.tensorflow.partition.emission.shares import Share
 from matex_comm.tensorflow.partition.placements import WHOLE, Partial, Placement, Span, Split
@@ -28,8 +27,9 @@ class Job:
     sent: list[Value] = field(default_factory=list)  # all that travels, in order
 
     def __post_init__(self) -> None:
-        facts = self.planner.analysis.facts.values()
-        self.weight_sizes = {dims.estimate(f.shape) for f in facts if f.weight and f.shape}  # type: ignore[arg-type]
+        analysis = self.planner.analysis
+        weights = [value for value, fact in analysis.facts.items() if fact.weight and fact.shape]
+        self.weight_sizes = set(map(analysis.size, weights))
 
 
 class Traffic:
@@ -52,7 +52,7 @@ class Traffic:
         self._values = list(self._keys)
         self._rounds = self._plan_buckets(graph)
 
-    def _moved(self, values: list[Value], wants: list) -> list[Value]:  # type: ignore[type-arg]
+    def _moved(self, values: list[Value], wants: Sequence[Placement | None]) -> list[Value]:
         placements = self._planner.placements
         return [v for v, want in zip(values, wants) if want and placements[v] not in (WHOLE, want)]
 
@@ -90,23 +90,25 @@ class Traffic:
     def _is_gradient(self, value: Value) -> bool:
         is_sum = isinstance(self._planner.placements[value], Partial) and value.dtype.is_floating
         shape = self._planner.analysis.facts[value].shape
-        return is_sum and bool(shape) and self._size(value) in self._job.weight_sizes
-
-    def _size(self, value: Value) -> int:
-        return dims.estimate(self._planner.analysis.facts[value].shape)  # type: ignore[arg-type]
+        return (
+            is_sum and bool(shape) and self._planner.analysis.size(value) in self._job.weight_sizes
+        )
 
     def _span(self, value: Value) -> Span:
-        return self._planner.placements[value].span  # type: ignore[union-attr]
+        placement = self._planner.placements[value]
+        assert isinstance(placement, Split | Partial)
+        return placement.span
 
     def _round(self, span: Span, values: list[Value]) -> Round:
         sized = [
-            scheduler.Gradient(self._keys[v], v.dtype, self._size(v) * v.dtype.size) for v in values
+            scheduler.Gradient(
+                self._keys[v], v.dtype, self._planner.analysis.size(v) * v.dtype.size
+            )
+            for v in values
         ]
         buckets = scheduler.plan(sized, self._job.bucket_bytes, _MOST_BUCKETS)
         buckets = [scheduler.Bucket(next(self._job.slots), bucket.keys) for bucket in buckets]
-        return Round(
-            self._lanes, lambda: self._share(span), buckets, lambda *a: self._started.append(a)
-        )  # type: ignore[arg-type]
+        return Round(self._lanes, lambda: self._share(span), buckets, self._started.append)
 
     def produced(self, value: Value, part: Value) -> None:
         if value in self._keys:

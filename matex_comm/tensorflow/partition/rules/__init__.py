@@ -28,9 +28,7 @@ def apply(node: Node, facts: list[Fact]) -> tuple[list[Fact], Rule | None]:
     """The facts of the op's outputs, and its rule for these inputs."""
     op = Op(node, facts)
     weight = node.op == "ReadVariableOp" or any(map(_is_reference, node.inputs))
-    weight = weight or (
-        any(fact.weight for fact in facts) and not any(map(_is_data, facts))
-    )
+    weight = weight or (any(fact.weight for fact in facts) and not any(map(_is_data, facts)))
     try:
         rule = RULES[node.op](op) if node.op in RULES else None
     except Unknown:
@@ -78,8 +76,8 @@ def _settle(rule: Rule, op: Op) -> list[tuple[Dim | None, ...] | None]:
         for axis, label in enumerate(labels):
             if label is None:
                 continue
-            if shape[axis] is not None:
-                lengths.setdefault(label, []).append(shape[axis])  # type: ignore[arg-type]
+            if (size := shape[axis]) is not None:
+                lengths.setdefault(label, []).append(size)
             elif label in lengths and not rule.regroups:
                 shape[axis] = lengths[label][0]
             else:

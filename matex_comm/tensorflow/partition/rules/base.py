@@ -13,7 +13,7 @@ import numpy as np
 from matex_comm.tensorflow.graphs.ir import Builder, Node, Value
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.dims import Dim
-from matex_comm.tensorflow.partition.facts import Fact
+from matex_comm.tensorflow.partition.facts import MOST_VALUES, Fact
 
 Axes = Sequence[Hashable | None]
 Sizes = Sequence[Dim | None]
@@ -86,12 +86,12 @@ class Op:
 
     def array(self, index: int) -> np.ndarray:
         """A small integer tensor's values, each a Dim or None."""
-        value, shape = self.facts[index].value, self.facts[index].shape
-        if isinstance(value, np.ndarray):
+        if isinstance(value := self.facts[index].value, np.ndarray):
             return value
-        if shape is None or not all(isinstance(dim, int) for dim in shape) or np.prod(shape) > 32:
+        count = dims.product(self.shape(index))
+        if not isinstance(count, int) or count > MOST_VALUES:
             raise Unknown
-        return np.full(shape, None, object)  # type: ignore[arg-type]
+        return np.full(self.shape(index), None, object)
 
     def sizes(self, index: int) -> list[Any]:
         return list(self.array(index).flat)
@@ -117,13 +117,13 @@ def normal(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def every(rank: int, but: Sequence[int] = ()) -> list[Hashable | None]:
+def every(rank: int, but: Sequence[int] = ()) -> list[Any]:
     return [None if axis in but else axis for axis in range(rank)]
 
 
 def leading(rank: int) -> list[Hashable | None]:
     """Only the first axis can be cut."""
-    return [0, *[None] * (rank - 1)][:rank]
+    return every(rank, range(1, rank))
 
 
 def broadcast(shapes: Sequence[Any]) -> tuple[list[list[Any]], list[Any], list[Dim | None]]:
