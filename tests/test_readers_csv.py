@@ -47,6 +47,16 @@ SAME = {
     "float labels": CLEAN.replace("\n1,", "\n1.0e+00,"),
     "cp1252": ("Größe in µm\n" + CLEAN).encode("cp1252"),
     "utf-16": ("\u0a0d\u0d0a\n" + CLEAN).replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "utf-16, big-endian": ("\ufeff" + CLEAN.replace("-", "\u2212")).encode("utf-16-be"),
+    "utf-16, a pair across byte 512": ("a" * 254 + "\U0001f600\n" + CLEAN).encode("utf-16"),
+    "utf-32": (HEADER + CLEAN).encode("utf-32"),
+    "cp1252 spaces": EUROPEAN.replace("2000", "2\xa0000").encode("cp1252"),
+    "cp1252 apostrophes": CLEAN.replace("2000", "2’000").replace("\n", "\r").encode("cp1252"),
+    "cp1252 far down": ("\n" * 150 + "#" + "." * 9000 + "\n" + CLEAN)
+    .replace("2000", "2\xa0000")
+    .encode("cp1252"),
+    "cp1252 above utf-8": "Größe\n".encode("cp1252") + CLEAN.replace("-", "\u2212").encode(),
+    "shift-jis": ("種類,長さ,幅\n" + CLEAN + "# 終わり、以上\n").encode("shift-jis"),
     "gzip": gzip.compress((HEADER + CLEAN).encode()),
 }
 

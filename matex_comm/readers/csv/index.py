@@ -92,11 +92,12 @@ class _File:
 
     def scan(self, team: Team, keep: bool) -> _Scan:
         layout, scan = self.layout, _Scan()
-        # Steps of two bytes keep UTF-16 aligned.
-        mine = team.share(range(layout.start, layout.size, 2))
+        # Whole code units keep UTF-16 and UTF-32 aligned.
+        unit = len("\n".encode(layout.encoding))
+        mine = team.share(range(layout.start, layout.size, unit))
         if not mine:
             return scan
-        start, stop = mine[0], mine[-1] + 2
+        start, stop = mine[0], mine[-1] + unit
         cuts = [*range(start, stop, PIECE_BYTES), stop]
         # The line that crosses a border belongs to the rank before it.
         borrowed = start > layout.start

@@ -51,7 +51,10 @@ def _read_head(path: str, size: int, skip: int) -> tuple[str, list[str], list[in
     """The encoding, the first lines, and the offset of each."""
     with open_content(path) as file:
         start = file.read(512)
-        encoding, bom = lines.detect_encoding(start)
+        if not start:
+            return "utf-8", [], []
+        top = lines.decode(start)
+        encoding, bom = top.detector.sniffed_encoding or "utf-8", len(start) - len(top.markup)
         if encoding == "utf-8" and b"\0" in start:
             raise MatexError(
                 f"{path} is not text: it begins with {start[:8]!r}. Save it as CSV, plain or "
@@ -64,7 +67,7 @@ def _read_head(path: str, size: int, skip: int) -> tuple[str, list[str], list[in
         reader = lines.pieces(file, bom, iter(lambda: at, None), encoding)
         while at < size and len(head) < skip + _SAMPLE_LINES:
             offset, raw = next(reader)
-            head.append(lines.decode(raw, encoding).rstrip("\r\n"))
+            head.append("".join(lines.split(raw, encoding)))
             offsets.append(offset)
             at = offset + len(raw)
             if not raw or (len(head) > skip + 8 and at - offsets[skip] > _SAMPLE_BYTES):

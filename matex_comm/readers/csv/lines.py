@@ -1,38 +1,27 @@
 """Bytes into whole lines, from any offset, for any line end and encoding."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-_BOMS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+from bs4.dammit import UnicodeDammit
 
 
-def detect_encoding(head: bytes) -> tuple[str, int]:
-    """The encoding, and the length of the byte-order mark."""
-    for bom, encoding in _BOMS.items():
-        if head.startswith(bom):
-            return encoding, len(bom)
-    return "utf-8", 0
+def decode(raw: bytes, encoding: str = "utf-8") -> UnicodeDammit:
+    """By the byte-order mark, or else by the first of these encodings that fits.
 
-
-def decode(raw: bytes, encoding: str) -> str:
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError:
-        # Digits and separators are the same in every 8-bit encoding, so any of them serves.
-        return raw.decode("cp1252" if encoding == "utf-8" else encoding, "replace")
+    Digits and separators are the same in every 8-bit encoding, so any of them serves.
+    """
+    return UnicodeDammit(raw, user_encodings=[encoding, "cp1252", "latin-1"])
 
 
 def split(raw: bytes, encoding: str) -> list[str]:
-    text = decode(raw, encoding)
+    if not raw:
+        return []
+    text = str(decode(raw, encoding).unicode_markup)
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text.removesuffix("\n").split("\n") if text else []
+    return text.removesuffix("\n").split("\n")
 
 
 def pieces(
