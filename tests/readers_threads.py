@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from matex_comm.readers import DataSet
+from matex_comm.runtime import log
 from matex_comm.runtime.errors import MatexError
 
 
@@ -50,6 +51,13 @@ def _run(size, arguments, options):
 def read(size, *arguments, **options):
     """The DataSet of each rank."""
     return [future.result() for future in _run(size, arguments, options)]
+
+
+def read_aloud(size, *arguments, **options):
+    """The DataSet of each rank, and the notices."""
+    said = {}
+    with mock.patch.object(log, "notice", said.setdefault):
+        return read(size, *arguments, **options), "\n".join(said)
 
 
 def refusal(size, *arguments, **options):

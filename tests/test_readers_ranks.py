@@ -30,8 +30,9 @@ def folder(tmp_path):
     return folder
 
 
-def reports(source, folder, ranks, env=None):
+def reports(source, folder, ranks, env=None, said_once=()):
     result = run_source(PRELUDE + source, folder, ranks, env, timeout=60)
+    assert [result.stderr.count(text) for text in said_once] == [1] * len(said_once)
     return json.loads(result.stdout.splitlines()[-1])
 
 
@@ -49,7 +50,12 @@ for name, file in files.items():
     found[name] = ids.tolist(), d.training_labels.tolist(), d.steps()
 report(found)
 """
-    found = reports(source, folder, 3)
+    said = [
+        "matex: The labels are label_column=0 of a.csv, with 3 classes.\n",
+        "matex: The labels are label_variable='y' of a.nc, as stored, not as classes.\n",
+        "matex: The labels are label_variable='y' of a.h5, with 3 classes.\n",
+    ]
+    found = reports(source, folder, 3, said_once=said)
     for name, labels, sizes, steps in [
         ("csv", np.eye(3)[LABELS], [11, 10, 10], 3),
         ("pnetcdf", LABELS, [11, 10, 10], 3),
@@ -64,8 +70,17 @@ report(found)
 
 
 def test_global_batches_give_every_rank_all_rows(folder):
-    source = "report(DataSet('csv', train_file='a.csv').training_data.tolist())"
-    assert reports(source, folder, 2, {"MATEX_BATCH": "global"}) == [DATA.tolist()] * 2
+    write_netcdf(
+        folder / "a.nc",
+        {"x": np.float32([[1, -9], [2, 3], [-9, 4]]), "y": LABELS[:3]},
+        fill_value=-9,
+    )
+    source = """
+DataSet('pnetcdf', train_file='a.nc')
+report(DataSet('csv', train_file='a.csv').training_data.tolist())
+"""
+    found = reports(source, folder, 2, {"MATEX_BATCH": "global"}, ["x has 2 missing cell(s)"])
+    assert found == [DATA.tolist()] * 2
 
 
 def test_a_fault_in_one_share_stops_all_ranks_with_one_message(folder):

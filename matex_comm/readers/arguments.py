@@ -1,11 +1,13 @@
 """Checks on the values that a script passes to `DataSet`."""
 
 import os
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from matex_comm.readers.source import Split
 from matex_comm.runtime.errors import MatexError
 
 
@@ -54,6 +56,46 @@ def path(argument: str, value: Any) -> str:
     if not isinstance(value, (str, bytes, os.PathLike)):
         raise MatexError(f"{argument}={value!r} is not a path. Pass one string or Path.")
     return os.fsdecode(value)
+
+
+def only_for(name: str, argument: str, value: object, format_name: str) -> None:
+    if value is not None and name != format_name:
+        raise MatexError(
+            f"{argument}={value!r} applies to {format_name!r} files, not to {name!r}. Leave it out."
+        )
+
+
+def column(value: object) -> int | str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise MatexError(
+            f"label_column={value!r} is not a column. Pass its name, or its number from 0."
+        )
+    return int(value)
+
+
+def fill(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise MatexError(f"fill_value={value!r} is not a number. Pass one, such as 0 or numpy.nan.")
+    return float(value)
+
+
+def variables(argument: str, value: object, splits: Iterable[Split]) -> dict[Split, str]:
+    """The name for each split that has one."""
+    files = list(splits)
+    if isinstance(value, (str, bytes)):
+        return dict.fromkeys(files, os.fsdecode(value)) if value else {}
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(
+        split in files and isinstance(name, str) for split, name in value.items()
+    ):
+        raise MatexError(
+            f"{argument}={value!r} does not name an array. Pass a string, or a dict of strings "
+            f"whose keys are among the splits that have a file: {', '.join(map(repr, files))}."
+        )
+    return dict(value)
 
 
 def delimiter(delim: object) -> str:

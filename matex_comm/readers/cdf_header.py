@@ -22,6 +22,8 @@ class Records:
     start: int
     stride: int
     offsets: dict[str, int]  # of each variable within a record
+    # Set where the header leaves the count open, as a writer that cannot seek does.
+    open_count: bytes | None  # what a finished header would hold from byte 4 on
 
 
 class _Header:
@@ -94,6 +96,13 @@ def check(path: str) -> Records | None:
         variables = list(header.variables(dimensions))
     sizes = [size for _, in_records, _, size in variables if in_records]
     stride = sizes[0] if len(sizes) == 1 else sum(map(_padded, sizes))
+    begins = {name: begin for name, in_records, begin, _ in variables if in_records}
+    start = min(begins.values(), default=0)
+    open_count = None
+    if records == 256**header.count_bytes - 1:
+        # Rounded up, so that a part of a record is found to be truncated.
+        records = max(0, -(-(header.size - start) // stride)) if stride else 0
+        open_count = records.to_bytes(header.count_bytes, "big")
     ends = [
         begin + size + (stride * (records - 1) if in_records else 0)
         for _, in_records, begin, size in variables
@@ -103,6 +112,5 @@ def check(path: str) -> Records | None:
         raise header.fault(
             f"its header claims {records:,} records and {end:,} bytes, and it holds {header.size:,}"
         )
-    begins = {name: begin for name, in_records, begin, _ in variables if in_records}
-    start = min(begins.values(), default=0)
-    return Records(start, stride, {name: begin - start for name, begin in begins.items()})
+    offsets = {name: begin - start for name, begin in begins.items()}
+    return Records(start, stride, offsets, open_count)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from matex_comm.readers import arguments, cifar, csv, hdf5, mnist, netcdf, tf_data
+from matex_comm.readers import arguments, cifar, csv, hdf5, mnist, netcdf, notices, tf_data
 from matex_comm.readers.batches import Feed, batch_sizes, count_steps, shuffled
 from matex_comm.readers.labels import count_classes
 from matex_comm.readers.shard import Shard, hold_out
@@ -62,24 +62,32 @@ class DataSet:
         stream: bool = False,
         decimal: str | None = None,
         skip_rows: int | None = None,
-        data_variable: str | None = None,
-        label_variable: str | None = None,
+        data_variable: str | dict[Split, str] | None = None,
+        label_variable: str | dict[Split, str] | None = None,
+        label_column: int | str | None = None,
+        fill_value: float | None = None,
     ) -> None:
         for argument, size in ("train", train_batch_size), ("test", test_batch_size):
             if size is not None:
                 arguments.count(f"{argument}_batch_size", size, 1)
         arguments.fractions(valid_pct, test_pct)
-        files = zip(_PREFIX, (train_file, validation_file, test_file))
+        name = arguments.choice("data_name", data_name, tuple(_FORMATS))
+        arguments.only_for(name, "label_column", label_column, "csv")
+        arguments.only_for(name, "fill_value", fill_value, "pnetcdf")
+        given = zip(_PREFIX, (train_file, validation_file, test_file))
+        files = {s: arguments.path(f"{s}_file", f) for s, f in given if f is not None}
         request = Request(
-            name=arguments.choice("data_name", data_name, tuple(_FORMATS)),
-            files={s: arguments.path(f"{s}_file", f) for s, f in files if f is not None},
+            name=name,
+            files=files,
             directory=arguments.path("data_directory", data_directory) if data_directory else None,
             stream=stream,
             delim=None if delim is None else arguments.delimiter(delim),
             decimal=None if decimal is None else arguments.choice("decimal", decimal, (".", ",")),
             skip_rows=None if skip_rows is None else arguments.count("skip_rows", skip_rows, 0),
-            data_variable=data_variable,
-            label_variable=label_variable,
+            data_variables=arguments.variables("data_variable", data_variable, files),
+            label_variables=arguments.variables("label_variable", label_variable, files),
+            label_column=None if label_column is None else arguments.column(label_column),
+            fill_value=None if fill_value is None else arguments.fill(fill_value),
         )
         self.train_batch_size, self.test_batch_size = train_batch_size, test_batch_size
         self._totals: dict[Split, int] = {}
@@ -142,7 +150,8 @@ class DataSet:
         self, request: Request, team: Team, normalize: Any, valid_pct: float, test_pct: float
     ) -> None:
         plan = request.name, list(request.files), request.stream, valid_pct, test_pct
-        team.agree(lambda: plan, "comparing the arguments of DataSet")
+        choices = request.label_column, str(request.fill_value)  # NaN differs from itself
+        team.agree(lambda: (*plan, *choices), "comparing the arguments of DataSet")
         sources = _FORMATS[request.name](request, team)
         found = {split: (source.rows, source.shape) for split, source in sources.items()}
         team.agree(lambda: found, f"comparing the shapes of the {request.name} files")
@@ -158,13 +167,16 @@ class DataSet:
                 )
             self._totals[split] = len(rows)
             shards[split] = Shard(source, share(rows, self._part, self._parts), divisor, classes)
+        notices.labels(sources.values(), classes)
         if request.stream:
+            notices.missing_cells_when_found(sources.values())
             self._streams = shards
             return
         for split, shard in shards.items():
             data, labels = team.keep(shard.load, f"reading {shard.source.name}")
             setattr(self, f"{_PREFIX[split]}_data", data)
             setattr(self, f"{_PREFIX[split]}_labels", labels)
+        notices.missing_cells(sources.values(), team)
         if classes and (valid_pct or test_pct):
             self._warn_of_untrained_classes(team)
 

@@ -8,22 +8,26 @@ from typing import Any
 
 import numpy as np
 
+from matex_comm.readers import hdf5_names, hdf5_storage
 from matex_comm.readers.files import refuse_gzip, require
 from matex_comm.readers.labels import first_rows
 from matex_comm.readers.source import Block, Request, Source, Split, spans
 from matex_comm.readers.team import Team
 from matex_comm.runtime.errors import MatexError
 
+_EACH_FILE = "Where the splits use different names, each takes a dict: {'train': ..., 'test': ...}."
+
 
 def open_sources(request: Request, team: Team) -> dict[Split, Source]:
     paths = request.paths()
     what = f"reading {', '.join(paths.values())}"
-    first = next(iter(paths.values()))
-    if pair := team.agree(lambda: _pair(first, request), what):
-        return {split: _open_pair(path, pair, team) for split, path in paths.items()}
+    if pairs := team.agree(lambda: _pairs(paths, request), what):
+        return {split: _open_pair(path, pairs[split], team) for split, path in paths.items()}
     found = {s: team.agree(partial(_list_classes, path), what) for s, path in paths.items()}
     # A class keeps its number in a file that lacks some of the others.
     order = sorted({name for sizes, _ in found.values() for name in sizes}, key=_natural)
+    listed = ", ".join(order if len(order) <= 6 else [*order[:4], "...", order[-1]])
+    remark = "If two of them are data and labels, pass data_variable and label_variable."
     sources = {}
     for split, (sizes, shape) in found.items():
         classes = [(label, name, sizes[name]) for label, name in enumerate(order) if name in sizes]
@@ -33,6 +37,8 @@ def open_sources(request: Request, team: Team) -> dict[Split, Source]:
             shape,
             partial(_class_blocks, paths[split], classes),
             dict.fromkeys(range(len(order)), paths[split]),
+            label_origin=f"the names of the datasets ({listed})",
+            remarks=[remark] if len(set(sizes.values())) < len(sizes) else [],
         )
     return sources
 
@@ -60,24 +66,23 @@ def _listing(file: Any) -> str:
 
 def _dataset(file: Any, path: str, name: str) -> Any:
     """The named array, unless it claims rows that the file does not store."""
+    _check_link(file, path, name)
     item = file.get(name)
     if not _is_array(item):
         raise MatexError(
             f"{path} has no array of numbers called {name!r}. Pass data_variable and "
-            f"label_variable with the names of two. {_listing(file)}"
+            f"label_variable with the names of two. {_EACH_FILE} {_listing(file)}"
         )
-    if item.chunks:
-        claimed = math.prod(-(-size // chunk) for size, chunk in zip(item.shape, item.chunks))
-        held, unit = item.id.get_num_chunks(), "chunks"
-    else:
-        claimed = math.prod(item.shape) * item.id.get_type().get_size()
-        held, unit = item.id.get_storage_size(), "bytes"
-    if held < claimed and not item.is_virtual:
-        raise MatexError(
-            f"{path}: {name} claims shape {item.shape}, {claimed:,} {unit}, and the file holds "
-            f"{held:,} of them. Its writer did not finish; write it again."
-        )
+    hdf5_storage.check(item, path, name)
     return item
+
+
+def _check_link(file: Any, path: str, name: str) -> None:
+    if file.get(name) is None and (link := file.get(name, getlink=True)) is not None:
+        raise MatexError(
+            f"{path}: {name} is a link to {link.path} in {getattr(link, 'filename', path)}, "
+            "which is missing. Restore it, or remove the link."
+        )
 
 
 def _spans(start: int, stop: int, item: Any) -> Iterator[slice]:
@@ -85,9 +90,26 @@ def _spans(start: int, stop: int, item: Any) -> Iterator[slice]:
     return spans(start, stop, row_bytes, item.chunks[0] if item.chunks else 1)
 
 
-def _pair(path: str, request: Request) -> tuple[str, str] | None:
-    """The names of the data and the labels, or None for a file with one dataset a class."""
-    data, labels = request.data_variable, request.label_variable
+def _pairs(paths: dict[Split, str], request: Request) -> dict[Split, tuple[str, str]]:
+    """The names of each split's data and labels. Empty for files with one dataset a class."""
+    pairs: dict[Split, tuple[str, str]] = {}
+    for split, path in paths.items():
+        # A file that does not tell follows the first.
+        pair = _pair(path, request, split) or next(iter(pairs.values()), None)
+        if pair:
+            pairs[split] = pair
+        elif not (request.data_variables or request.label_variables):
+            return {}
+        else:
+            raise MatexError(
+                f"{path} does not tell which arrays are data and labels. Give data_variable and "
+                f"label_variable an entry for {split!r}."
+            )
+    return pairs
+
+
+def _pair(path: str, request: Request, split: Split) -> tuple[str, str] | None:
+    data, labels = request.data_variables.get(split), request.label_variables.get(split)
     if data and labels:
         return data, labels
     with _open(path) as file:
@@ -97,15 +119,21 @@ def _pair(path: str, request: Request) -> tuple[str, str] | None:
                 f"label_variable. {_listing(file)}"
             )
         arrays = sorted(
-            ((item.ndim, item.dtype.kind == "f"), name)
+            ((item.ndim, item.dtype.kind == "f"), str(name))
             for name, item in file.items()
             if _is_array(item)
         )
-    if len(arrays) == 2:
-        (label_form, labels), (data_form, data) = arrays
-        if label_form[0] == 1 and label_form != data_form:  # so they cannot be two classes
-            return str(data), str(labels)
-    return None
+        if len(arrays) == 2:
+            (label_form, labels), (data_form, data) = arrays
+            if label_form[0] == 1 and label_form != data_form:  # so they cannot be two classes
+                return data, labels
+        named = hdf5_names.pairs([name for _, name in arrays], split)
+        if len(named) > 1:
+            raise MatexError(
+                f"{path} has {len(named)} pairs of data and labels that could be the {split} "
+                f"rows. Pass data_variable and label_variable. {_EACH_FILE} {_listing(file)}"
+            )
+    return named[0] if named else None
 
 
 def _open_pair(path: str, names: tuple[str, str], team: Team) -> Source:
@@ -124,6 +152,7 @@ def _open_pair(path: str, names: tuple[str, str], team: Team) -> Source:
                     f"{len(labels):,}. Samples must lie along the first dimension of both."
                 )
             source = Source(path, len(data), data.shape[1:], blocks)
+            source.label_origin = f"label_variable={names[1]!r}"
             if labels.ndim > 1 or labels.dtype.kind == "f":
                 source.label_shape = labels.shape[1:]
                 source.label_dtype = labels.dtype.newbyteorder("=")
@@ -149,12 +178,14 @@ def _natural(name: str) -> tuple[list[Any], str]:
 
 def _list_classes(path: str) -> tuple[dict[str, int], tuple[int, ...]]:
     with _open(path) as file:
+        for name in file:
+            _check_link(file, path, name)
         items = {name: _dataset(file, path, name) for name in file if _is_array(file.get(name))}
         shapes = {item.shape[1:] for item in items.values()}
         if len(shapes) != 1:
             raise MatexError(
                 f"{path} does not hold one dataset for each class, all with samples of one "
-                f"shape. Pass data_variable and label_variable. {_listing(file)}"
+                f"shape. Pass data_variable and label_variable. {_EACH_FILE} {_listing(file)}"
             )
         return {name: len(item) for name, item in items.items()}, shapes.pop()
 

@@ -22,26 +22,27 @@ def first_rows(labels: np.ndarray) -> dict[int, int]:
 def count_classes(sources: Iterable[Source]) -> int | None:
     """The width of one-hot labels over all files, or None where labels stay as stored."""
     seen: dict[int, str] = {}
-    rows = 0
+    rows, rule = 0, RULE
     for source in sources:
         if source.classes is None:
             return None
         seen = source.classes | seen
         rows += source.rows
+        rule = f"{RULE} {source.label_remedy}".strip()
     low, high = min(seen), max(seen)
     if low < -1:
-        raise MatexError(f"{seen[low]}: the label is {low}. {RULE}")
+        raise MatexError(f"{seen[low]}: the label is {low}. {rule}")
     if low == -1:
         if others := seen.keys() - {-1, 1}:
             other = min(others)
             raise MatexError(
-                f"{seen[-1]}: the label is -1, but at {seen[other]} it is {other}. {RULE}"
+                f"{seen[-1]}: the label is -1, but at {seen[other]} it is {other}. {rule}"
             )
         return 2
     if high >= _FEW_CLASSES and (high >= 2 * len(seen) or len(seen) == rows):
         raise MatexError(
             f"{seen[high]}: the label is {high}, and {rows:,} rows hold {len(seen):,} different "
-            f"labels, so these do not look like class numbers. {RULE}"
+            f"labels, so these do not look like class numbers. {rule}"
         )
     return high + 1
 

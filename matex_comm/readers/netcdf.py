@@ -1,9 +1,9 @@
 """netCDF files of every version. netCDF4 opens them and finds the variables."""
 
 import math
+import mmap
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from matex_comm.readers import cdf_header
 from matex_comm.readers.files import open_stored, read_exactly, refuse_gzip, require, stored_size
+from matex_comm.readers.netcdf_values import Decoder, Variable
 from matex_comm.readers.source import Block, Request, Source, Split, spans
 from matex_comm.readers.team import Team
 from matex_comm.runtime.errors import MatexError
@@ -23,14 +24,20 @@ _BEST_RATIO = {"zlib": 1100, "szip": 10**4, "zstd": 10**5, "blosc": 10**5, "bzip
 
 def open_sources(request: Request, team: Team) -> dict[Split, Source]:
     return {
-        split: team.keep(partial(_describe, path, request), f"reading {path}")
+        split: team.keep(partial(_describe, path, request, split), f"reading {path}")
         for split, path in request.paths().items()
     }
 
 
-def _open(path: str) -> Any:
+def _open(path: str, records: cdf_header.Records | None) -> Any:
+    memory = None
+    if records and records.open_count:
+        # The library takes the mark for a count. Show it the true one, in a private page.
+        with open_stored(path) as stored:
+            memory = mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_COPY)
+        memory[4 : 4 + len(records.open_count)] = records.open_count
     try:
-        file = require("netCDF4").Dataset(path)
+        file = require("netCDF4").Dataset(path, memory=memory)
     except OSError as error:
         raise MatexError(
             f"{path} is truncated, damaged or not netCDF ({error.strerror}). Copy it again, or "
@@ -41,13 +48,14 @@ def _open(path: str) -> Any:
     return file
 
 
-def _describe(path: str, request: Request) -> Source:
+def _describe(path: str, request: Request, split: Split) -> Source:
     require("netCDF4")
     refuse_gzip(path)  # this also makes sure of a local file: the library would follow a URL
     records = cdf_header.check(path)
-    with _LIBRARY, _open(path) as file:
-        data = _choose(file, path, "data", request.data_variable, request.label_variable)
-        labels = _choose(file, path, "label", request.label_variable, data.name)
+    data_name, label_name = request.data_variables.get(split), request.label_variables.get(split)
+    with _LIBRARY, _open(path, records) as file:
+        data = _choose(file, path, "data", data_name, label_name)
+        labels = _choose(file, path, "label", label_name, data.name)
         if data.shape[0] != labels.shape[0]:
             raise MatexError(
                 f"{path}: {data.name} has {data.shape[0]:,} samples, but {labels.name} has "
@@ -55,16 +63,19 @@ def _describe(path: str, request: Request) -> Source:
             )
         for variable in data, labels:
             _check_claim(variable, path)
-        rows, data, labels = len(data), _Variable.of(data, path), _Variable.of(labels, path)
-    blocks = partial(_library_blocks, data, labels)
+        rows, data, labels = len(data), Variable.of(data, path), Variable.of(labels, path)
+    decoder = Decoder(data, labels, request.fill_value)
+    blocks = partial(_library_blocks, records, decoder)
     if (
         records
         and {data.name, labels.name} <= records.offsets.keys()
         and 2 * (data.row_bytes + labels.row_bytes) >= records.stride  # little else to skip
     ):
-        blocks = partial(_record_blocks, records, data, labels)
-    dtype = labels.unpack(np.empty(0, labels.dtype), 0).dtype.newbyteorder("=")
-    return Source(path, rows, data.shape, blocks, label_shape=labels.shape, label_dtype=dtype)
+        blocks = partial(_record_blocks, records, decoder)
+    dtype = labels.unpack(np.empty(0, labels.dtype)).dtype.newbyteorder("=")
+    source = Source(path, rows, data.shape, blocks, label_shape=labels.shape, label_dtype=dtype)
+    source.label_origin, source.missing = f"label_variable={labels.name!r}", decoder.missing
+    return source
 
 
 def _numeric(variable: Any) -> bool:
@@ -115,45 +126,12 @@ def _check_claim(variable: Any, path: str) -> None:
         )
 
 
-@dataclass(frozen=True)
-class _Variable:
-    """What is needed of a variable once its file is closed."""
-
-    path: str
-    name: str
-    dtype: np.dtype
-    shape: tuple[int, ...]  # of one sample
-    attributes: dict[str, Any]
-    fill: Any
-
-    @classmethod
-    def of(cls, variable: Any, path: str) -> "_Variable":
-        name = f"{variable.group().path}/{variable.name}".lstrip("/")
-        fill = require("netCDF4").default_fillvals[variable.dtype.str[1:]]
-        return cls(path, name, variable.dtype, variable.shape[1:], variable.__dict__, fill)
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def unpack(self, values: np.ndarray, first_row: int) -> np.ndarray:
-        # In narrower types the fill value is a likely real value.
-        if self.dtype.itemsize >= 4 and (unwritten := values == self.fill).any():
-            raise MatexError(
-                f"{self.path}, record {first_row + np.nonzero(unwritten)[0][0]}: {self.name} "
-                "holds netCDF's fill value, so it was never written. Write the file again."
-            )
-        if str(self.attributes.get("_Unsigned")).lower() == "true":
-            values = values.view(values.dtype.str.replace("i", "u"))
-        if {"scale_factor", "add_offset"} & self.attributes.keys():
-            values = values.astype(np.float64) * self.attributes.get("scale_factor", 1)
-            values += self.attributes.get("add_offset", 0)
-        return values
-
-
-def _library_blocks(data: _Variable, labels: _Variable, start: int, stop: int) -> Iterator[Block]:
+def _library_blocks(
+    records: cdf_header.Records | None, decoder: Decoder, start: int, stop: int
+) -> Iterator[Block]:
+    data, labels = decoder.data, decoder.labels
     with _LIBRARY:
-        file = _open(data.path)
+        file = _open(data.path, records)
         stored_data, stored_labels = file[data.name], file[labels.name]
         chunks = stored_data.chunking()
         if chunked := isinstance(chunks, list):
@@ -162,22 +140,23 @@ def _library_blocks(data: _Variable, labels: _Variable, start: int, stop: int) -
         for span in spans(start, stop, data.row_bytes, chunks[0] if chunked else 1):
             with _LIBRARY:
                 block = stored_data[span], stored_labels[span]
-            yield data.unpack(block[0], span.start), labels.unpack(block[1], span.start)
+            yield decoder.decode(*block, span.start)
     finally:
         with _LIBRARY:
             file.close()
 
 
 def _record_blocks(
-    records: cdf_header.Records, data: _Variable, labels: _Variable, start: int, stop: int
+    records: cdf_header.Records, decoder: Decoder, start: int, stop: int
 ) -> Iterator[Block]:
     """Whole records in one pass. The library would read them once for each variable."""
+    data, labels = decoder.data, decoder.labels
 
-    def column(variable: _Variable, raw: bytes, span: slice) -> np.ndarray:
+    def column(variable: Variable, raw: bytes, span: slice) -> np.ndarray:
         dtype, offset = variable.dtype.newbyteorder(">"), records.offsets[variable.name]
         shape = span.stop - span.start, math.prod(variable.shape)
         values = np.ndarray(shape, dtype, raw, offset, (records.stride, dtype.itemsize))
-        return variable.unpack(values.reshape(-1, *variable.shape), span.start)
+        return values.reshape(-1, *variable.shape)
 
     # The last record may lack its padding.
     used = max(records.offsets[v.name] + v.row_bytes for v in (data, labels))
@@ -186,4 +165,4 @@ def _record_blocks(
             file.seek(records.start + span.start * records.stride)
             size = (span.stop - span.start - 1) * records.stride + used
             raw = read_exactly(file, size, data.path)
-            yield column(data, raw, span), column(labels, raw, span)
+            yield decoder.decode(column(data, raw, span), column(labels, raw, span), span.start)

@@ -26,8 +26,10 @@ class Request:
     delim: str | None
     decimal: str | None
     skip_rows: int | None
-    data_variable: str | None
-    label_variable: str | None
+    data_variables: dict[Split, str]
+    label_variables: dict[Split, str]
+    label_column: int | str | None
+    fill_value: float | None
 
     def paths(self) -> dict[Split, str]:
         if not self.files:
@@ -50,6 +52,21 @@ class Request:
 
 
 @dataclass
+class Missing:
+    """The missing cells of one variable, in the blocks that this rank has read."""
+
+    name: str
+    outcome: str  # what becomes of them
+    blocks: dict[int, int] = field(default_factory=dict)  # their number, by their first row
+    on_first: Callable[[int, int], None] | None = None
+
+    def add(self, row: int, cells: int) -> None:
+        if self.on_first and not self.blocks:
+            self.on_first(row, cells)
+        self.blocks[row] = cells
+
+
+@dataclass
 class Source:
     """Numbered rows, which every rank describes alike and can read without the others."""
 
@@ -65,6 +82,11 @@ class Source:
     label_dtype: np.dtype = field(default_factory=lambda: np.dtype(np.int64))
     # The share that the format itself sets aside for validation.
     valid_pct: float = 0.0
+    # Where the labels were found and how to name others, in a format that leaves a choice.
+    label_origin: str = ""
+    label_remedy: str = ""
+    remarks: list[str] = field(default_factory=list)
+    missing: list[Missing] = field(default_factory=list)
 
 
 def spans(start: int, stop: int, row_bytes: int, chunk_rows: int = 1) -> Iterator[slice]:

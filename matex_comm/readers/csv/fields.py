@@ -60,6 +60,14 @@ def number(field: str, decimal: str | None = None) -> float | None:
     return float(field) if _PLAIN.fullmatch(field) else None
 
 
+def is_number(field: str) -> bool:
+    return number(field) is not None
+
+
+def is_row(row: list[str]) -> bool:
+    return len(row) > 1 and is_number(row[0])
+
+
 def _ascii(character: str) -> str:
     if character.isspace():
         return " "

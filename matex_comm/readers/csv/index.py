@@ -3,12 +3,12 @@
 import bisect
 import itertools
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from matex_comm.readers.csv import lines, rows
+from matex_comm.readers.csv import label_column, lines, rows
 from matex_comm.readers.csv.layout import Layout, detect
 from matex_comm.readers.files import open_content, read_exactly, stored_size
 from matex_comm.readers.labels import first_rows
@@ -17,6 +17,7 @@ from matex_comm.readers.team import Team
 from matex_comm.runtime.errors import MatexError
 
 PIECE_BYTES = 1 << 19
+_MOST_CLASSES = 1000
 
 
 @dataclass
@@ -26,15 +27,23 @@ class _Scan:
     pieces: list[tuple[int, int, int]] = field(default_factory=list)  # offset, bytes, rows
     lines: int = 0
     classes: dict[int, int] = field(default_factory=dict)
+    last_column: set[float] = field(default_factory=set)  # its least few values
     marks: rows.Marks = field(default_factory=dict)
     fault: tuple[int, str] | None = None
 
 
 def open_sources(request: Request, team: Team) -> dict[Split, Source]:
-    return {split: _open(path, request, team) for split, path in request.paths().items()}
+    opened = {split: _open(path, request, team) for split, path in request.paths().items()}
+    sources = {split: source for split, (source, _, _) in opened.items()}
+    _, column, last = next(iter(opened.values()))
+    label_column.check_values(list(sources.values()), column, last)
+    return sources
 
 
-def _open(path: str, request: Request, team: Team) -> Source:
+def _open(
+    path: str, request: Request, team: Team
+) -> tuple[Source, label_column.LabelColumn, set[float]]:
+    """The rows, the column of their labels, and the values in the last column."""
     what = f"reading {path}"
     team.agree(lambda: f"{stored_size(path):,} bytes", what)
     layout = team.once(lambda: detect(path, request), what)
@@ -60,7 +69,15 @@ def _open(path: str, request: Request, team: Team) -> Source:
     if layout.decimal is None:
         _check_marks(path, marks, layout.delim)
     total = sum(count for _, _, count in file.pieces)
-    return Source(path, total, (layout.width - 1,), file.blocks, classes)
+    source = Source(path, total, (layout.width - 1,), file.blocks, classes)
+    source.label_origin, source.label_remedy = str(layout.label), label_column.REMEDY
+    source.remarks = layout.label.remarks()
+    return source, layout.label, _least(*(scan.last_column for scan in scans))
+
+
+def _least(*values: Iterable[float]) -> set[float]:
+    """Enough of a column to tell whether it holds classes, and the same however it was divided."""
+    return set(sorted(set().union(*values))[: _MOST_CLASSES + 1])
 
 
 def _check_marks(path: str, marks: rows.Marks, delim: str) -> None:
@@ -112,6 +129,8 @@ class _File:
                     break
                 for label, row in first_rows(table.values[:, 0]).items():
                     scan.classes.setdefault(label, scan.lines + table.lines[row])
+                last = np.unique(table.values[:, -1])[: _MOST_CLASSES + 1]
+                scan.last_column = _least(scan.last_column, last.tolist())
                 for key, (number, token) in table.marks.items():
                     scan.marks.setdefault(key, (scan.lines + number, token))
                 scan.lines += len(text)

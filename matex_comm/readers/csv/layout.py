@@ -6,14 +6,13 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from matex_comm.readers.csv import fields, lines
+from matex_comm.readers.csv import fields, header, label_column, lines
 from matex_comm.readers.files import content_size, open_content
 from matex_comm.readers.source import Request
 from matex_comm.runtime.errors import MatexError
 
 # Commas and spaces come last, as they also occur inside numbers.
 _DELIMITERS = ";\t|, "
-_LABEL_NAMES = {"label", "labels", "class", "target"}
 _SAMPLE_LINES = 200
 _SAMPLE_BYTES = 4 << 20
 
@@ -27,6 +26,7 @@ class Layout:
     width: int
     start: int  # the offset of the first row
     first_line: int  # its line number, from 1
+    label: label_column.LabelColumn
 
 
 def detect(path: str, request: Request) -> Layout:
@@ -39,12 +39,25 @@ def detect(path: str, request: Request) -> Layout:
         for number, line in enumerate(head[skip:], skip + 1)
         if (row := _fields(line, delim))
     }
-    rows = {number: row for number, row in table.items() if _is_row(row)}
+    rows = {number: row for number, row in table.items() if fields.is_row(row)}
     if not rows:
         raise _no_rows(path, head, skip, request.delim)
     width = Counter(map(len, rows.values())).most_common(1)[0][0]
-    first = min(table) if request.skip_rows is not None else _first_row(path, table, width)
-    return Layout(size, encoding, delim, request.decimal, width, offsets[first - 1], first)
+    wanted, trusted = request.label_column, request.skip_rows is not None
+    first = min(table) if trusted else header.first_row(path, table, width, wanted)
+    headers = _headers(head[: first - 1], delim, width, named=isinstance(wanted, str))
+    label = label_column.choose(path, headers, width, wanted, trusted)
+    return Layout(size, encoding, delim, request.decimal, width, offsets[first - 1], first, label)
+
+
+def _headers(above: list[str], delim: str, width: int, named: bool) -> header.Lines:
+    """The lines that are as wide as the rows. A comment serves too, as NumPy writes one."""
+    found = {n: row for n, line in enumerate(above, 1) if len(row := _fields(line, delim)) == width}
+    # Between blanks, any sentence might pass for a header.
+    if found or (delim == " " and not named):
+        return found
+    comments = (_fields(line.lstrip("# "), delim) for line in above)
+    return {n: row for n, row in enumerate(comments, 1) if len(row) == width}
 
 
 def _read_head(path: str, size: int, skip: int) -> tuple[str, list[str], list[int]]:
@@ -82,17 +95,10 @@ def _fields(line: str, delim: str) -> list[str]:
     return fields.split(line.replace('"', ""), delim)
 
 
-def _is_number(field: str) -> bool:
-    return fields.number(field) is not None
-
-
-def _is_row(row: list[str]) -> bool:
-    return len(row) > 1 and _is_number(row[0])
-
-
 def _votes(head: list[str], delim: str) -> float:
     # Splitting at any blank also splits at tabs, but would swallow their empty cells.
-    return sum(_is_row(_fields(line, delim)) for line in head) * (0.5 if delim == " " else 1)
+    weight = 0.5 if delim == " " else 1
+    return weight * sum(fields.is_row(_fields(line, delim)) for line in head)
 
 
 def _no_rows(path: str, head: list[str], skip: int, delim: str | None) -> MatexError:
@@ -101,62 +107,9 @@ def _no_rows(path: str, head: list[str], skip: int, delim: str | None) -> MatexE
             return MatexError(
                 f"{path}, line {number}: {line[:60]!r} is not a numeric label followed by "
                 f"numbers{f' separated by {delim!r}' if delim else ''}, nor is any line above. "
-                "Put class numbers in the first column, or pass the right delim or skip_rows."
+                "Put numbers in every column, or pass the right delim or skip_rows."
             )
     return MatexError(
         f"{path} holds no rows in lines {skip + 1} to {skip + _SAMPLE_LINES}. Check the step that "
         "wrote it, and skip_rows."
-    )
-
-
-def _first_row(path: str, table: dict[int, list[str]], width: int) -> int:
-    """The line of the first row. A row that is merely damaged must not pass for a header."""
-    first = next(number for number, row in table.items() if _is_row(row))
-    above = [number for number in table if number < first]
-    while above and _is_damaged_row(table[above[-1]], width):
-        first = above.pop()
-    if above:
-        for number in above:
-            _check_header(path, number, table[number], width, last=number == above[-1])
-    elif _may_be_column_numbers(table[first], table):
-        raise MatexError(
-            f"{path}, line {first}: 0, 1, 2, ... is ambiguous: it may number the columns or be "
-            f"a row. Pass skip_rows={first} for a header, or skip_rows={first - 1} for a row."
-        )
-    return first
-
-
-def _is_damaged_row(row: list[str], width: int) -> bool:
-    if row[0].lower() in _LABEL_NAMES | {"y"}:
-        return False
-    if len(row) == 1:
-        return _is_number(row[0])
-    if row[:2] == ["", "0"] and row[1:] == [str(i) for i in range(width - 1)]:
-        return False  # the header of an index and numbered columns, which is refused later
-    return len(row) == width and 2 * sum(map(_is_number, row[1:])) >= width
-
-
-def _may_be_column_numbers(row: list[str], table: dict[int, list[str]]) -> bool:
-    if len(row) < 3 or row != [str(i) for i in range(len(row))]:
-        return False
-    return len(row) >= 8 or any(fields.decimal_mark(f) for other in table.values() for f in other)
-
-
-def _check_header(path: str, number: int, row: list[str], width: int, last: bool) -> None:
-    names = [field.lower() for field in row]
-    named = [i for i, name in enumerate(names) if name in _LABEL_NAMES]
-    if len(row) == width and named and named[0] > 0 and names[0] != "y":
-        cause = f"the header has {row[named[0]]!r} in column {named[0] + 1}"
-        remedy = "Move the label to the first column"
-    elif len(row) == width and not row[0] and all(row[1:]) and number == 1 and last:
-        cause = "the first column has no name, as when pandas or R writes a row index"
-        remedy = "Save the file without the index"
-    elif last and len(row) != width and len(row) > 1 and (named or (len(row) > 2 and all(row))):
-        cause = f"the header has {len(row)} columns, but the rows have {width}"
-        remedy = "Look for an empty column, a row index or unquoted decimal commas"
-    else:
-        return
-    raise MatexError(
-        f"{path}, line {number}: {cause}. {remedy}. If the rows are right, with the label first, "
-        f"pass skip_rows={number}."
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from matex_comm.readers.csv import fields
+from matex_comm.readers.csv import fields, label_column
 from matex_comm.readers.csv.layout import Layout
 from matex_comm.readers.labels import RULE
 
@@ -28,7 +28,7 @@ class BadLine(Exception):
 
 @dataclass
 class Table:
-    values: np.ndarray  # float64, with the label in column 0
+    values: np.ndarray  # float64; `parse` moves the label to column 0
     lines: list[int]  # the line of each row
     marks: Marks = field(default_factory=dict)
 
@@ -36,9 +36,15 @@ class Table:
 def parse(lines: list[str], layout: Layout) -> Table:
     rows = {i: row for i, line in enumerate(lines) if (row := fields.trim(line, layout.delim))}
     table = _parse_plain(rows, layout) or _parse_fields(rows, layout)
+    column = layout.label.index
+    if column:
+        table.values[:, : column + 1] = np.roll(table.values[:, : column + 1], 1, axis=1)
     labels = table.values[:, 0]
     for bad in np.flatnonzero((labels != np.round(labels)) | (abs(labels) >= 2**31)):
-        raise BadLine(table.lines[bad], f"the label, in column 1, is {labels[bad]:g}. {RULE}")
+        raise BadLine(
+            table.lines[bad],
+            f"the label, in column {column + 1}, is {labels[bad]:g}. {RULE} {label_column.REMEDY}",
+        )
     return table
 
 
