@@ -1,6 +1,7 @@
 """The labels of a CSV file are the column that was meant, or a message says how to name it."""
 
-from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ def save(tmp_path, monkeypatch):
 
 
 def test_the_digits_of_scikit_learn():
-    path = files("sklearn") / "datasets/data/digits.csv.gz"
+    path = Path(find_spec("sklearn").origin).parent / "datasets/data/digits.csv.gz"
     table = np.loadtxt(path, delimiter=",")
     message = refusal(2, "csv", train_file=path)
     assert "is 0 in every row, while the last seems to hold 10 classes" in message
@@ -40,7 +41,7 @@ def test_a_header_that_puts_the_label_last(save, header):
     file = save(header, WHOLE[:, :2], Y)
     name = "target" if "target" in header else "y"
     assert f"Pass label_column={name!r}" in refusal(2, **file)
-    for column in name, 2, -1:
+    for column in name.upper(), 2, -1:
         sets, said = read_aloud(2, **file, label_column=column)
         assert_rows(sets, "training", WHOLE[:, :2], np.eye(3)[Y])
         assert said == f"The labels are label_column=2 ({name!r}) of a.csv, with 3 classes."
@@ -98,6 +99,12 @@ def test_identifiers_are_not_classes(save, first, values, cause):
 def test_a_credible_first_column_and_first_row_are_believed(save, header, labels, data):
     sets = read(2, **save(header, labels, data))
     assert_rows(sets, "training", data, np.eye(labels.max() + 1)[labels])
+
+
+def test_files_must_agree_on_the_order_of_their_columns(save):
+    file = save("kind,a,b", Y, WHOLE[:, :2])
+    save("kind,b,a", Y, WHOLE[:, :2], name="b.csv")
+    assert "b.csv has the column 'b' where a.csv has 'a'" in refusal(2, **file, test_file="b.csv")
 
 
 def test_training_on_one_class_of_two(save):

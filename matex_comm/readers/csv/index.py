@@ -35,6 +35,7 @@ class _Scan:
 def open_sources(request: Request, team: Team) -> dict[Split, Source]:
     opened = {split: _open(path, request, team) for split, path in request.paths().items()}
     sources = {split: source for split, (source, _, _) in opened.items()}
+    label_column.check_order({source.name: column for source, column, _ in opened.values()})
     _, column, last = next(iter(opened.values()))
     label_column.check_values(list(sources.values()), column, last)
     return sources

@@ -1,5 +1,6 @@
 """Which column holds the labels. Unless the script says, it is the first, if that is credible."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -26,6 +27,10 @@ class LabelColumn:
     def __str__(self) -> str:
         name = f" ({self.names[self.index]!r})" if self.names else ""
         return f"label_column={self.index}{name}"
+
+    @property
+    def data_names(self) -> list[str]:
+        return [name.casefold() for i, name in enumerate(self.names) if i != self.index]
 
     def remarks(self) -> list[str]:
         if self.index and self.names and _names_rows(self.names[0]):
@@ -82,6 +87,18 @@ def check_values(sources: list[Source], column: LabelColumn, last: set[float]) -
     )
 
 
+def check_order(columns: dict[str, LabelColumn]) -> None:
+    """The data keeps each file's order, so files that name the same columns must agree on it."""
+    for (path, column), (other_path, other) in itertools.combinations(columns.items(), 2):
+        names = [sorted(map(str.casefold, each.names)) for each in (column, other)]
+        if names[0] == names[1] and column.data_names != other.data_names:
+            here, there = next(p for p in zip(other.data_names, column.data_names) if p[0] != p[1])
+            raise MatexError(
+                f"{other_path} has the column {here!r} where {path} has {there!r}. Write the "
+                "files with their columns in the same order."
+            )
+
+
 def _are_classes(values: set[float]) -> bool:
     return values in ({-1, 1}, set(range(len(values))), set(range(1, len(values) + 1)))
 
@@ -92,19 +109,21 @@ def _names_rows(name: str) -> bool:
 
 def _by_name(path: str, headers: Lines, name: str) -> LabelColumn:
     for number, row in headers.items():
-        if row.count(name) > 1:
+        found = [i for i, field in enumerate(row) if field == name]
+        found = found or [i for i, field in enumerate(row) if field.casefold() == name.casefold()]
+        if len(found) > 1:
             raise MatexError(
-                f"{path}, line {number}: {row.count(name)} columns are called {name!r}. Pass "
+                f"{path}, line {number}: {len(found)} columns are called {name!r}. Pass "
                 "label_column as a number, from 0."
             )
-        if name in row:
-            return LabelColumn(row.index(name), tuple(row), False)
+        if found:
+            return LabelColumn(found[0], tuple(row), False)
     listed = "; ".join(", ".join(map(repr, row)) for row in headers.values())
     if len(listed) > 300:
         listed = f"{listed[:150]} ... {listed[-150:]}"
-    found = f"Its header has {listed}" if headers else "It has no header as wide as its rows"
+    header = f"Its header has {listed}" if headers else "It has no header as wide as its rows"
     raise MatexError(
-        f"{path} has no column called {name!r}. {found}. Pass label_column with a name from the "
+        f"{path} has no column called {name!r}. {header}. Pass label_column with a name from the "
         "header, or as an int, from 0."
     )
 
