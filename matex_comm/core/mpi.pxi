@@ -30,14 +30,20 @@ cdef void sum_bfloat16(void* x, void* out, int* n, void* datatype) noexcept nogi
     add_halves(<uint16_t*>x, <uint16_t*>out, n[0], True)
 
 
+cdef int bind_as_linked(void* library, str name, void* pointer) except -1:
+    """Look where the loader looks for mpi4py: in LD_PRELOAD first, then in its own libraries."""
+    cdef void* program = dlopen(NULL, RTLD_NOW)
+    return bind(program if dlsym(program, name.encode()) != NULL else library, name, pointer)
+
+
 cdef int bind_mpi(MPI, headers, lockstep, between_hosts) except -1:
     cdef void* library = open_library(MPI.__file__)
-    bind(library, "MPI_Iallreduce", &mpi.Iallreduce)
-    bind(library, "MPI_Ibcast", &mpi.Ibcast)
-    bind(library, "MPI_Iallgather", &mpi.Iallgather)
-    bind(library, "MPI_Iallgatherv", &mpi.Iallgatherv)
-    bind(library, "MPI_Test", &mpi.Test)
-    bind(library, "MPI_Op_create", &mpi.Op_create)
+    bind_as_linked(library, "MPI_Iallreduce", &mpi.Iallreduce)
+    bind_as_linked(library, "MPI_Ibcast", &mpi.Ibcast)
+    bind_as_linked(library, "MPI_Iallgather", &mpi.Iallgather)
+    bind_as_linked(library, "MPI_Iallgatherv", &mpi.Iallgatherv)
+    bind_as_linked(library, "MPI_Test", &mpi.Test)
+    bind_as_linked(library, "MPI_Op_create", &mpi.Op_create)
     mpi.in_place = <void*><intptr_t>int(MPI.IN_PLACE)
     mpi.headers, mpi.lockstep = headers.handle, lockstep.handle
     mpi.between_hosts = between_hosts.handle
