@@ -114,6 +114,12 @@ def test_doctor_survives_a_launcher_that_mpi_cannot_talk_to(env, tmp_path):
     assert done.returncode == 1 and "Use the mpirun that came with" in problem
 
 
+def test_doctor_names_a_python_wrapper(tmp_path):
+    wrapper = [sys.executable, "-c", "import subprocess, sys; subprocess.run(sys.argv[1:])"]
+    found = problems(run([*launcher(2), *wrapper, *DOCTOR], tmp_path))
+    assert found and all("holds the rank" in problem for problem in found)
+
+
 def test_doctor_says_when_no_mpi_loads(tmp_path):
     done = run(DOCTOR, tmp_path, {"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")}, check=False)
     (problem,) = problems(done)

@@ -3,11 +3,12 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from launch import launcher, run
 
-from matex_comm.runtime.cores import share_of
+from matex_comm.runtime.cores import is_default_binding, share_of
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
 THREADS = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
@@ -60,6 +61,60 @@ def test_more_ranks_than_cores_stay_unbound(tmp_path):
 
 
 @two_cores
-@pytest.mark.parametrize("name", THREADS[:2])
-def test_a_user_who_asks_for_more_threads_gets_them_unbound(name, tmp_path):
-    assert places([CORES] * 2, tmp_path, **{name: "2"}) == [[CORES, [2, 2, 1]]] * 2
+@pytest.mark.parametrize(("name", "threads"), [(THREADS[0], [2, 1, 1]), (THREADS[1], [2, 2, 1])])
+def test_a_user_who_asks_for_more_threads_gets_them_unbound(name, threads, tmp_path):
+    assert places([CORES] * 2, tmp_path, **{name: "2"}) == [[CORES, threads]] * 2
+
+
+def one_rank(folder, *options, **env):
+    """The cores, thread counts and reported cores of a rank with two cores to itself; its log."""
+    source = f"""
+import json, os
+from matex_comm.runtime import connection, launcher
+reported = connection.connect(launcher.detect()).cores
+threads = [int(os.environ[name]) for name in {THREADS}]
+print(json.dumps([len(os.sched_getaffinity(0)), threads, reported]))
+"""
+    unset = [word for name in THREADS if name not in env for word in ("-u", name)]
+    job = ["env", *unset, "taskset", "-c", ",".join(map(str, CORES)), *launcher(1), *options]
+    (folder / "rank.py").write_text(source)
+    done = run([*job, sys.executable, "rank.py"], folder, {"MATEX_OVERLAP": "0", **env})
+    return json.loads(done.stdout), done.stderr
+
+
+@two_cores
+@pytest.mark.parametrize(
+    ("name", "threads", "reported"), [(THREADS[0], [1, 2, 2], 2), (THREADS[1], [1, 1, 2], 1)]
+)
+def test_only_tensorflows_own_variable_limits_its_threads(name, threads, reported, tmp_path):
+    assert one_rank(tmp_path, **{name: "1"}) == ([2, threads, reported], "")
+
+
+@two_cores
+def test_cores_that_a_chosen_binding_leaves_idle_are_reported(tmp_path):
+    place, log = one_rank(tmp_path, "--bind-to", "hwthread", "taskset", "-c", str(CORES[0]))
+    assert place == [1, [1, 1, 1], 1] and "bound to 1 of the job's 2 cores" in log
+
+
+@two_cores
+def test_open_mpis_default_binding_gives_way_to_the_jobs_cores(tmp_path):
+    if not Path(launcher(1)[0]).with_name("ompi_info").exists():
+        pytest.skip("needs Open MPI")
+    assert one_rank(tmp_path) == ([2, [2, 2, 2], 2], "")
+
+
+@pytest.mark.parametrize(
+    ("command", "env", "default"),
+    [
+        ("prterun -n 2 python train.py", {"OMPI_MCA_btl": "self,tcp"}, True),
+        ("/usr/bin/mpirun.openmpi --map-by ppr:1:node python train.py", {}, True),
+        ("mpirun --bind-to core python train.py", {}, False),
+        ("mpirun --map-by slot:PE=4 python train.py", {}, False),
+        ("mpirun --cpu-set 0,1 python train.py", {}, False),
+        ("mpirun -rf ranks python train.py", {}, False),
+        ("mpirun python train.py", {"OMPI_MCA_hwloc_base_binding_policy": "core"}, False),
+        ("prted", {}, False),
+    ],
+)
+def test_a_chosen_binding_is_told_from_the_default(command, env, default):
+    assert is_default_binding(command.split(), env) == default

@@ -108,11 +108,13 @@ def test_a_shell_wrapper_may_run_another_python_first(tmp_path):
 def test_a_child_of_a_rank_is_serial(tmp_path):
     write(
         tmp_path,
-        child=UNUSED_IMPORT + REPORT,
+        child="import keras\n" + REPORT,
+        keras="",
         train=UNUSED_IMPORT
         + "import subprocess, sys; subprocess.run([sys.executable, 'child.py'])",
     )
-    assert run([*TWO, sys.executable, "train.py"], tmp_path).stdout == "0\n"
+    done = run([*TWO, sys.executable, "train.py"], tmp_path)
+    assert done.stdout == "0\n" and "alone" not in done.stderr
 
 
 def test_a_library_that_imports_tensorflow_engages_then(tmp_path):

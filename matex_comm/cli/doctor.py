@@ -8,6 +8,7 @@ The exit status is 1 if there is a problem. A note does not stop a job from work
 """
 
 import argparse
+import ctypes
 import json
 import os
 import platform
@@ -57,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     launch = launcher.detect()
     first = not launch or launch.rank == 0
-    mine = [*_versions(), _hook(), *_settings(), *_limits()]
+    mine = [*_versions(), _hook(), *_wrapper(), *_settings(), *_limits()]
     if not args.no_tensorflow:
         mine += _tensorflow()
     if first:
@@ -113,6 +114,16 @@ def _hook() -> Finding:
         "Python does not read matex_comm.pth, so each rank of `python train.py` would train alone. "
         "Install into an environment, without --target, or launch `matex run train.py`.",
     )
+
+
+def _wrapper() -> Iterator[Finding]:
+    if launch := launcher.wasted():
+        yield Finding(
+            PROBLEM,
+            "wrapper",
+            f"{launch.launcher} started another Python program, which holds the rank, so each "
+            "process would train alone. Have that program exec its command.",
+        )
 
 
 def _settings() -> Iterator[Finding]:
@@ -204,9 +215,13 @@ def _settings_parse(findings: list[Finding]) -> bool:
 
 
 def _library_path() -> str:
-    with open("/proc/self/maps") as maps:
-        paths = (line.split(maxsplit=5)[-1].strip() for line in maps)
-        return next((p for p in paths if os.path.basename(p).startswith("libmpi")), "no path")
+    """The library that serves the calls: one in LD_PRELOAD comes before mpi4py's own."""
+    scopes = (ctypes.CDLL(None), ctypes.CDLL(connection.load_mpi().__file__))
+    function = next((scope.PMPI_Init for scope in scopes if hasattr(scope, "PMPI_Init")), None)
+    found = (ctypes.c_char_p * 4)()  # a Dl_info, which begins with the file's name
+    if function is None or not scopes[0].dladdr(function, found):
+        return "no path"
+    return os.path.realpath(os.fsdecode(found[0] or b""))
 
 
 def _try_allreduce(link: connection.Connection) -> list[Finding]:

@@ -20,6 +20,10 @@ MATCH_THE_LAUNCHER = (
     "Use the mpirun that came with the MPI library, or srun with the --mpi=pmi2 or --mpi=pmix that "
     "it speaks. For separate runs, set MATEX_ENABLE=0."
 )
+# What libibverbs and libfabric's EFA and Slingshot providers ask of a program that may fork, as
+# data loaders do. UCX takes the same care by default.
+_FORK_SAFETY = ("RDMAV_FORK_SAFE", "FI_EFA_FORK_SAFE", "CXI_FORK_SAFE", "CXI_FORK_SAFE_HP")
+_FORK_SAFETY_DECLINED = ("FI_FORK_UNSAFE", "FI_EFA_USE_HUGE_PAGE")
 _SEGMENT_BYTES, _SEGMENTS_IN_FLIGHT = 1 << 20, 4
 _COMPRESSION = {"none": 0, "fp16": _core.TYPES["float16"], "bf16": _core.TYPES["bfloat16"]}
 
@@ -29,7 +33,7 @@ class Connection:
     world: world.World
     control: Any  # a communicator for the watchdog's messages
     host: Any  # the ranks of this host
-    cores: int
+    cores: int  # that TensorFlow uses
     crowded: bool  # this rank has no core to itself
     transport: str
     progress: threading.Thread | None
@@ -63,10 +67,18 @@ def library_name() -> str:
 
 def start_mpi(launch: Launch) -> None:
     """Start MPI unless it runs already, and check that it sees the job that the launcher made."""
+    if launch.launcher == launcher.TORCHRUN and launch.size != 1:
+        raise MatexError(
+            f"torchrun started this process as one of {launch.size or 'several'}, but it does not "
+            "connect them by MPI. Each process would train alone. Launch with mpirun or srun. For "
+            "separate runs, or a program that joins its processes itself, set MATEX_ENABLE=0."
+        )
+    _ask_for_fork_safety()
     mpi = load_mpi()
     if not mpi.Is_initialized():
         _check_protocol(mpi, launch)
-        with warnings.catch_warnings():  # mpi4py's own guess at a mismatch, once for each rank
+        with launcher.starting_mpi(), warnings.catch_warnings():
+            # mpi4py's own guess at a mismatch, once for each rank
             warnings.filterwarnings("ignore", "suspicious MPI execution environment")
             mpi.Init_thread(mpi.THREAD_MULTIPLE)
         for communicator in (mpi.COMM_SELF, mpi.COMM_WORLD):
@@ -86,6 +98,14 @@ def start_mpi(launch: Launch) -> None:
         )
 
 
+def _ask_for_fork_safety() -> None:
+    """The network's libraries read these as MPI starts. A value that the user has set stands."""
+    answers = (os.environ.get(name, "").lower() for name in _FORK_SAFETY_DECLINED)
+    if not any(answer in ("1", "on", "true", "yes") for answer in answers):
+        for name in _FORK_SAFETY:
+            os.environ.setdefault(name, "1")
+
+
 def _check_protocol(mpi: Any, launch: Launch) -> None:
     """A library that cannot talk to the launcher may abort inside MPI_Init, so speak before it."""
     open_mpi = mpi.get_vendor()[0] == "Open MPI"
@@ -95,7 +115,7 @@ def _check_protocol(mpi: Any, launch: Launch) -> None:
         raise MatexError(f"{pair}, which cannot work with it. {MATCH_THE_LAUNCHER}")
     # Whether these pairs work depends on how the site built its library.
     if (launch.launcher == launcher.PMIX and not speaks_pmix) or (
-        open_mpi and launch.launcher in (launcher.PMI, launcher.SRUN)
+        open_mpi and launch.launcher in (launcher.PMI, launcher.PMI_PORT, launcher.SRUN)
     ):
         log.notice(f"{pair}. If MPI now fails to start, they do not match. {MATCH_THE_LAUNCHER}")
 
@@ -105,7 +125,7 @@ def connect(launch: Launch) -> Connection:
     mpi, chosen = load_mpi(), settings.current()
     everyone = mpi.COMM_WORLD.Dup()
     host = everyone.Split_type(mpi.COMM_TYPE_SHARED, key=everyone.rank)
-    share, crowded = cores.take_share(host)
+    share = cores.take_share(everyone, host, launch)
     hosts = everyone.allgather(socket.gethostname())
     if pretend := os.environ.get(PRETEND_HOSTS):
         hosts = pretend.split(",")
@@ -126,7 +146,7 @@ def connect(launch: Launch) -> Connection:
         "hosts": groups,
         "carriers": everyone.allreduce(group.size, mpi.MIN),
         "arena": -1 if arena is None else arena,
-        "crowded": crowded,
+        "crowded": share.crowded,
     }
     _core.connect(mpi, everyone.Dup(), everyone.Dup(), between_hosts, layout)
     _core.tune(_SEGMENT_BYTES, _SEGMENTS_IN_FLIGHT, _COMPRESSION[chosen.compression])
@@ -150,7 +170,7 @@ def connect(launch: Launch) -> Connection:
 
     # On one host there is no network to wait for, so a thread helps only if it has a core.
     progress = None
-    if chosen.overlap and (groups > 1 or share > 1):
+    if chosen.overlap and (groups > 1 or share.cores > 1):
         # Each test takes time from compute, so a slow link is tested less often.
         pause_us = round(min(max(1e6 * per_mebibyte / 8, 200), 2000))
         progress = threading.Thread(
@@ -158,7 +178,8 @@ def connect(launch: Launch) -> Connection:
         )
         progress.start()
     ways = ["shared memory"] * (groups < everyone.size) + [library_name()] * (groups > 1)
-    return Connection(ranks, everyone, host, share, crowded, " and ".join(ways), progress)
+    transport = " and ".join(ways)
+    return Connection(ranks, everyone, host, share.used, share.crowded, transport, progress)
 
 
 def share_file(host: Any, size: int, flags: int = 0) -> int | None:

@@ -2,10 +2,24 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS")
+from matex_comm.runtime import launcher, log
+
+_INTRA_OP = "TF_NUM_INTRAOP_THREADS"
+_OPEN_MPI_COMMANDS = ("mpirun", "mpiexec", "prterun", "orterun")  # as against its daemons
+# Open MPI's options and parameters that choose cores, or name a file that may.
+_CHOOSES_CORES = re.compile(
+    r"bind|\bpe(=|-list)|cpu.(set|list)|cpus.per|slot.list|rank_?file|^--?(rf|app|tune|am)$", re.I
+)
+
+
+class Share(NamedTuple):
+    cores: int
+    used: int  # by TensorFlow: fewer, if the user has asked for fewer threads
+    crowded: bool  # the rank has no core to itself
 
 
 def share_of(masks: list[list[int]], rank: int) -> list[int]:
@@ -20,20 +34,55 @@ def share_of(masks: list[list[int]], rank: int) -> list[int]:
     return mask[len(mask) * place // len(peers) : len(mask) * (place + 1) // len(peers)]
 
 
-def take_share(host: Any) -> tuple[int, bool]:
-    """Bind this process, within the launcher's binding. Returns (cores, whether it has none)."""
-    mask = sorted(os.sched_getaffinity(0), key=_place)
-    share = share_of(host.allgather(mask), host.rank)
+def take_share(everyone: Any, host: Any, launch: launcher.Launch) -> Share:
+    """Bind this process, and size its thread pools. All ranks call this together."""
+    masks = _masks(everyone, host, launch)
+    share = share_of(masks, host.rank)
     count = max(len(share), 1)
-    asked = [int(text) for v in _THREAD_VARIABLES if (text := os.environ.get(v, "")).isdecimal()]
-    if share and max(asked, default=0) <= count:
-        for thread in os.listdir("/proc/self/task"):
-            with contextlib.suppress(OSError):  # a thread may have ended since the listing
-                os.sched_setaffinity(int(thread), share)
-    for variable in _THREAD_VARIABLES:
-        os.environ.setdefault(variable, str(asked[0] if asked else count))
+    # TensorFlow alone takes no notice of OMP_NUM_THREADS, which schedulers set unasked.
+    threads = _asked(_INTRA_OP) or count
+    fits = share and max(threads, _asked("OMP_NUM_THREADS")) <= count
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # a thread may have ended since the listing
+            os.sched_setaffinity(int(thread), share if fits else masks[host.rank])
+    os.environ.setdefault(_INTRA_OP, str(threads))
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(count))
-    return count, not share
+    return Share(count, min(count, threads), not share)
+
+
+def is_default_binding(command: list[str], environment: dict[str, str]) -> bool:
+    """Whether a process is Open MPI's mpirun, started with no word on which cores to bind to."""
+    parameters = [f"{n}={v}" for n, v in environment.items() if re.match(r"(OMPI|PRTE)_MCA_", n)]
+    ours = bool(command) and os.path.basename(command[0]).startswith(_OPEN_MPI_COMMANDS)
+    return ours and not any(map(_CHOOSES_CORES.search, command[1:] + parameters))
+
+
+def _masks(everyone: Any, host: Any, launch: launcher.Launch) -> list[list[int]]:
+    """The cores that each rank of the host may use: Open MPI's default of one does not stand."""
+    mine, offered, default = os.sched_getaffinity(0), set(), False
+    if pid := launcher.starter():
+        with contextlib.suppress(OSError):
+            offered = os.sched_getaffinity(pid)
+        if launch.launcher == launcher.OPEN_MPI:
+            default = is_default_binding(launcher.command_of(pid), launcher.environment_of(pid))
+    default = any(everyone.allgather(default))  # only one host can see mpirun
+    masks, offers = zip(*host.allgather((mine, offered)))
+    bound, job = set().union(*masks), set.intersection(*offers)
+    if default and len(job) > len(bound):
+        masks = (job,) * host.size
+    elif job > bound:
+        log.notice(
+            f"The ranks of this host are bound to {len(bound)} of the job's {len(job)} cores, and "
+            "the rest are idle. To use them all, launch with --bind-to none."
+        )
+    order = sorted(bound | job, key=_place)
+    return [[cpu for cpu in order if cpu in mask] for mask in masks]
+
+
+def _asked(variable: str) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
 
 
 def _place(cpu: int) -> tuple[int, ...]:

@@ -18,10 +18,10 @@ _IMPORT = re.compile(
 )
 _STRATEGY = re.compile(r"^[^#\n]*(?:Mirrored|ParameterServer|TPU|CentralStorage)Strategy\(", re.M)
 _BACKEND = re.compile(r"""^[^#\n]*KERAS_BACKEND["']\s*(?:\]\s*=|,)\s*["'](\w+)""", re.MULTILINE)
-_PARALLEL = ("mpi4py", "horovod")
+PARALLEL = ("mpi4py", "horovod")
 
 
-def program(command: Sequence[str]) -> str | None:
+def program(command: Sequence[str], rivals: Sequence[str] = PARALLEL) -> str | None:
     """OURS; or why the program is not, to follow "this program"; or None when it is unclear."""
     imported: set[str] = set()
     strategy, backend = False, None
@@ -31,7 +31,7 @@ def program(command: Sequence[str]) -> str | None:
         backend = backend or next(iter(_BACKEND.findall(source)), None)
     if "matex_comm" in imported:
         return OURS
-    if rival := next((name for name in _PARALLEL if name in imported), None):
+    if rival := next((name for name in rivals if name in imported), None):
         return f"uses {rival} itself"
     if strategy:
         return "uses tf.distribute"
@@ -40,9 +40,9 @@ def program(command: Sequence[str]) -> str | None:
     return OURS if imported & {"tensorflow", "keras", "tf_keras"} else None
 
 
-def loaded() -> str | None:
+def loaded(rivals: Sequence[str] = PARALLEL) -> str | None:
     """Why the program is not ours, going by what it has imported so far."""
-    if rival := next((name for name in _PARALLEL if name in sys.modules), None):
+    if rival := next((name for name in rivals if name in sys.modules), None):
         return f"uses {rival} itself"
     backend = _keras_backend()
     return None if backend == "tensorflow" else f"runs Keras on {backend}"
