@@ -165,6 +165,15 @@ def test_mpirun_whose_daemon_is_a_pmix_task(folder):
     assert done.stdout == "ranks 2\n"
 
 
+@mpich
+def test_a_pmi2_step_started_from_a_pmix_one(folder):
+    """Here mpirun stands in for slurmstepd, whose tasks get the caller's variables too."""
+    step = "SLURM_STEP_ID=1 SLURM_PROCID=$PMI_RANK SLURM_STEP_NUM_TASKS=2 SLURM_TASK_PID=$$"
+    task = f"{step} PMIX_RANK=0 PMIX_NAMESPACE=the.callers.step exec {shlex.join(PYTHON)}"
+    done = run([*TWO, "sh", "-c", task], folder, variables("PMI_RANK=0 PMI_SIZE=1"))
+    assert done.stdout == "ranks 2\n"
+
+
 @pytest.mark.parametrize(("ranks", "stale"), [(2, 1), (1, 4)])
 def test_another_launchers_stale_variables_do_not_count(ranks, stale, folder):
     prefix = "OMPI_COMM_WORLD" if IS_MPICH else "PMI"

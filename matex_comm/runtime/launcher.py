@@ -177,6 +177,8 @@ def _innermost(candidates: list[_Kind], environment: Mapping[str, str]) -> _Surv
     if step and environment.get("SLURM_TASK_PID") == str(child):
         parent = 0  # slurmstepd, which serves the whole host
         prefer(lambda kind: _agree(_launch(kind, environment), step))
+        if _socket(environment):  # a step speaks one protocol
+            prefer(lambda kind: kind.name in (PMI, SRUN))
 
     outer = tuple(kind for kind in _KINDS if kind not in kinds and _launch(kind, environment))
     hidden = {name for kind in outer for name in kind.variables}
