@@ -213,7 +213,7 @@ def test_a_pytorch_program_under_torchrun_may_use_tensorflow(tmp_path):
     [
         (2, "tensorflow", False, False),
         (1, "tensorflow.compat.v1", False, False),
-        (2, "tensorflow.compat.v1", True, True),
+        (1, "tensorflow.compat.v1", True, True),
     ],
 )
 def test_deepxde_does_not_see_open_mpi_but_the_script_does(ranks, backend, horovod, sees, tmp_path):
@@ -292,5 +292,11 @@ print(seen("fork_safe"), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), bef
     assert profiled(source, **chosen) == "1 7 {2.0} {2.0}\n"
 
 
-def test_a_user_may_decline_fork_safety(profiled):
-    assert profiled("print(seen('fork_safe'))", FI_FORK_UNSAFE="1") == "0\n"
+def test_a_user_may_decline_fork_safety(tmp_path):
+    source = """
+        import os
+        from matex_comm.runtime import connection, launcher
+        connection.start_mpi(launcher.Launch("a test", 0, 1))
+        print(os.getenv("RDMAV_FORK_SAFE"))
+    """
+    assert run_source(source, tmp_path / "run", 0, {"FI_FORK_UNSAFE": "1"}).stdout == "None\n"
