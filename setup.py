@@ -33,7 +33,7 @@ core = Extension(
     ["matex_comm/_core.pyx"],
     depends=sorted(map(str, Path("matex_comm/core").glob("*.pxi"))),
     libraries=["dl", "pthread"],
-    extra_compile_args=["-O1", *SANITIZERS] if sanitized else ["-O3", "-g0"],
+    extra_compile_args=["-O1", *SANITIZERS] if sanitized else ["-O3", "-g0", "-fno-math-errno"],
     extra_link_args=SANITIZERS if sanitized else [],
 )
 

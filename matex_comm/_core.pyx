@@ -357,3 +357,4 @@ def stop_progress():
 include "core/buffers_api.pxi"
 include "core/tensorflow_api.pxi"
 include "core/kernels.pxi"
+include "core/updates.pxi"

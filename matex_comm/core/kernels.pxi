@@ -311,6 +311,10 @@ def register_ops(path):
     register(b"MatexSum", sum_kernel, same_shapes, spanned, b"y: N * T", many)
     register(b"MatexShare", share_kernel, same_shapes, rows, b"y: T", one)
     register(b"MatexCount", count_kernel, unknown_shapes, b"amounts: double", b"", b"")
+    register(
+        b"MatexUpdate", update_kernel, unknown_shapes, b"program: int64; x: N * float",
+        b"y: M * float", b"N: int >= 1; M: int >= 1",
+    )
     register(b"MatexAgree", agree_kernel, same_shapes, b"root: int64; x: T", b"y: T", b"T: list(type)")
     register(b"MatexSame", same_kernel, unknown_shapes, b"x: T", b"same: bool", b"T: list(type)")
     register(b"MatexStart", start_kernel, unknown_shapes, b"scale: double; x: N * T", b"", many)

@@ -4,13 +4,19 @@ from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mlock, mmap, munmap,
 )
 
+cdef extern from "<malloc.h>" nogil:
+    enum: M_ARENA_MAX, M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
+    int mallopt(int, int)
+
 cdef enum:
     PAGE = 1 << 16  # a multiple of every target's page size
     PRIVATE = -1
     REGION_BITS = 38
+    POOL_REGION = 2 * MAX_SLOTS + 2  # and then one for each block of the pool
+    MAX_BLOCKS = 8192
 
 # The arena is a sparse file with a fixed region for each buffer, so ranks never negotiate a place.
-ARENA_BYTES = (2 * MAX_SLOTS + 2) * 2 ** int(REGION_BITS)
+ARENA_BYTES = (POOL_REGION + 1 + MAX_BLOCKS) * 2 ** int(REGION_BITS)
 
 cdef struct Buffer:
     char* data
@@ -65,6 +71,13 @@ cdef void reserve(Buffer* buffer, int64_t region, int64_t size) noexcept nogil:
         counters.pinned_bytes += buffer.capacity
     else:
         counters.unpinned_bytes += buffer.capacity
+
+
+def keep_freed_memory():
+    """glibc returns each large tensor to the system, and the next step faults it in again."""
+    mallopt(M_ARENA_MAX, 1)  # only the main arena can grow by more than 64 MiB
+    mallopt(M_MMAP_THRESHOLD, 1 << 30)
+    mallopt(M_TRIM_THRESHOLD, 0x7FFFFFFF)
 
 
 def pin_with_cuda(path, int ordinal):

@@ -25,6 +25,8 @@ MATCH_THE_LAUNCHER = (
 _FORK_SAFETY = ("RDMAV_FORK_SAFE", "FI_EFA_FORK_SAFE", "CXI_FORK_SAFE", "CXI_FORK_SAFE_HP")
 _FORK_SAFETY_DECLINED = ("FI_FORK_UNSAFE", "FI_EFA_USE_HUGE_PAGE")
 _SEGMENT_BYTES, _SEGMENTS_IN_FLIGHT = 1 << 20, 4
+_FEW_THREADS = 8  # more would wait for each other in one arena of glibc's
+_ALLOCATOR_SETTINGS = ("MALLOC_", "GLIBC_TUNABLES")
 _COMPRESSION = {"none": 0, "fp16": _core.TYPES["float16"], "bf16": _core.TYPES["bfloat16"]}
 
 
@@ -160,6 +162,12 @@ def connect(launch: Launch) -> Connection:
         "Give all ranks the same environment (with Open MPI: mpirun -x NAME).",
     )
     latency, per_mebibyte = everyone.bcast(_time_link(mpi, everyone)) if groups > 1 else (0, 0)
+    ranks.byte_seconds = max(per_mebibyte - latency, 0) / (1 << 20)
+    ranks.threads, ranks.sharers = everyone.allreduce(share.used, mpi.MAX), layout["carriers"]
+    if share.used <= _FEW_THREADS and not any(
+        n.startswith(_ALLOCATOR_SETTINGS) for n in os.environ
+    ):
+        _core.keep_freed_memory()
     if chosen.fusion_bytes is not None:
         ranks.fusion_bytes = chosen.fusion_bytes
     elif groups > 1:  # the smallest that spends under 5% of its time on latency

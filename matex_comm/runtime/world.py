@@ -28,6 +28,9 @@ class World:
     local_rank: int = 0
     hosts: list[str] = field(default_factory=lambda: [socket.gethostname()])  # by rank
     fusion_bytes: int = 4 << 20
+    byte_seconds: float = 0  # of a sum between hosts; 0 on one host
+    threads: int = 1  # the most that any rank computes on
+    sharers: int = 1  # the fewest ranks that share any host's memory
     local_batches: bool = False
     script_knows_rank: bool = False
     patient: int = 0

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from harness import around, case, data, fit, keras, layers, main, plans
+from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
 
 from matex_comm import _core
 from matex_comm.runtime import world
@@ -99,7 +99,7 @@ def the_optimizer_works_while_later_buckets_travel():
         step(data(9, 6))
     if world.current().size > 1:
         waits = [node for node in graphs[-1].nodes if node.op == "MatexWait"]
-        assert any("Assign" in node.op for node in waits[-1].control)
+        assert any("Assign" in n.op or n.op == "MatexUpdate" for n in waits[-1].control)
     return model.get_weights()
 
 
@@ -137,7 +137,7 @@ def optimizer_features_and_several_steps_to_a_call():
 def large_outputs_are_not_gathered_for_a_loss():
     model = keras.Sequential([keras.Input((20, 3)), layers.Dense(100, "softmax")])
     x, y = data(22, 20, 3), data(22, 20, classes=100)
-    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=7)
+    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=7 if KERAS_3 else None)
 
     @tf.function
     def by_hand(x):

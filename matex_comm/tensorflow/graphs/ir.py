@@ -277,6 +277,10 @@ class Builder:
             self._constants[key] = self("Const", dtype=dtype, value=AttrValue(tensor=tensor))
         return self._constants[key]
 
+    def order_token(self) -> Value:
+        """The resource that each of the core's ops takes first. Here control edges give order."""
+        return self("VarHandleOp", dtype=tf.int32, shape=tf.TensorShape([]), shared_name="matex")
+
     def cast(self, value: Value, dtype: tf.DType) -> Value:
         return value if value.dtype == dtype else self("Cast", value, DstT=dtype)
 

@@ -6,7 +6,7 @@ Both have the same whole arguments, outputs and effects. It is a pure function, 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matex_comm.tensorflow.graphs import ir, lowering
+from matex_comm.tensorflow.graphs import ir, lowering, updates
 from matex_comm.tensorflow.graphs.ir import Graph, Value
 from matex_comm.tensorflow.partition import agreement
 from matex_comm.tensorflow.partition.analysis import Analysis
@@ -22,6 +22,8 @@ class Ranks(NamedTuple):
     size: int
     bucket_bytes: int = 4 << 20
     overlap: bool = True
+    fuses: bool = True  # whether the core takes the optimizer's arithmetic over
+    byte_cost: float = 0  # multiply-adds in the time that a sum takes for each byte
 
 
 class Plan(NamedTuple):
@@ -33,10 +35,12 @@ class Plan(NamedTuple):
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
     """This uses the graph up."""
     lowering.lower(graph)
+    if ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
+        updates.fuse(graph)
     containers = Containers(graph)
     held = ir.conditional(graph.nodes)
     agreement.compare_data(graph, graph.args, containers, held)
-    planner = Planner(graph, Analysis(graph, containers, held), ranks.size)
+    planner = Planner(graph, Analysis(graph, containers, held), ranks.size, ranks.byte_cost)
     job = Job(planner, ranks.rank, ranks.bucket_bytes, ranks.overlap)
     emitter = Emitter(job, graph, {})
     divided = emitter.emit([WHOLE] * len(graph.outputs))

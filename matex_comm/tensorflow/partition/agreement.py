@@ -1,21 +1,21 @@
 """The ranks can share work only if they hold the same data, and have made the same plan."""
 
+import itertools
 import zlib
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from matex_comm.tensorflow.graphs import ir
+from matex_comm.tensorflow.graphs import ir, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import analysis, rules
 from matex_comm.tensorflow.partition.containers import Containers
-from matex_comm.tensorflow.partition.emission.meetings import order_token
 from matex_comm.tensorflow.partition.flow import flow_of
 from matex_comm.tensorflow.partition.planner import MEASURES
 
 AGREE = "MatexAgree"
 # These give what is the same on all ranks by other means.
-_TRUSTED = ("ReadVariableOp", "VariableShape", "VarIsInitializedOp", "RngReadAndSkip", AGREE)
+_TRUSTED = ("ReadVariableOp", "VariableShape", "VarIsInitializedOp", "RngReadAndSkip")
 
 
 def compare_data(
@@ -44,7 +44,7 @@ def compare_data(
         values = [v for v in group if v.is_plain and not relevant.isdisjoint(readers[v])]
         if values:
             what = "the data of a step"
-            agree = b.node(AGREE, order_token(b), b.constant(-1, tf.int64), values, what=what)
+            agree = b.node(AGREE, b.order_token(), b.constant(-1, tf.int64), values, what=what)
             agree.traced = [value.traced_shape() for value in values].__getitem__
             changes.update(zip(values, agree.outputs))
             added[agree] = list(agree.inputs)
@@ -59,6 +59,7 @@ def _brings_data(node: Node, containers: Containers) -> bool:
     if flow_of(node):
         return any(_brings_data(n, containers) for body in node.bodies for n in body.nodes)
     is_known = node.op in rules.RULES or node.op in _TRUSTED or node.op in MEASURES
+    is_known = is_known or node.op in (AGREE, updates.UPDATE)
     if is_known or containers.opened_by(node) or not any(v.is_plain for v in node.outputs):
         return False
     return node.stateful or any(value.dtype in (tf.string, tf.variant) for value in node.inputs)
@@ -70,6 +71,7 @@ def signature(top: Graph, identities: Sequence[int], sent: Sequence[Value]) -> i
     `identities` tell the arguments apart, in a way that all ranks share.
     """
     hashes: dict[Value, int] = {}
+    sent, agreements = list(sent), itertools.count()
 
     def visit(graph: Graph, given: Sequence[int]) -> None:
         hashes.update(zip((arg.outputs[0] for arg in graph.args), given))
@@ -78,6 +80,10 @@ def signature(top: Graph, identities: Sequence[int], sent: Sequence[Value]) -> i
             own = zlib.crc32(node.op.encode())
             if node.op == "Const" and node.outputs[0].is_plain:
                 own = zlib.crc32(node.attrs["value"].SerializeToString())
+            elif node.op == AGREE:  # the same everywhere, however each rank came by its own
+                inputs = [next(agreements)]
+            elif node.op == updates.UPDATE:  # each rank reads the others' results
+                sent.append(node.outputs[0])
             for body in node.bodies:
                 flow = flow_of(node)
                 visit(body, [0 if i is None else inputs[i] for i in flow.feeds] if flow else inputs)

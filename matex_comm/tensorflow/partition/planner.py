@@ -31,8 +31,8 @@ _ADD = ("AddN", "AddV2", "Add", "Sub")
 
 
 class Planner:
-    def __init__(self, top: Graph, analysis: Analysis, size: int) -> None:
-        self.analysis, self.size = analysis, size
+    def __init__(self, top: Graph, analysis: Analysis, size: int, byte_cost: float) -> None:
+        self.analysis, self.size, self._byte_cost = analysis, size, byte_cost
         self.steps: dict[Node, Step] = {}  # an op without one runs whole
         self.placements: dict[Value, Placement] = defaultdict(lambda: WHOLE)
         self._slots: dict[tuple[Node, int], Placement] = {}  # of loops' and branches' outputs
@@ -126,12 +126,26 @@ class Planner:
         for (label, span), size in sorted(split.items(), key=lambda item: -item[1]):
             if step := self._along(node, rule, label, span):
                 sums = [v for v, p in zip(node.outputs, step.gives) if isinstance(p, Partial)]
-                if node.op in HEAVY or sum(map(self.analysis.size, sums)) <= size:
+                if node.op in HEAVY:
+                    return None if sums and self._gathers_better(node, rule, step) else step
+                if sum(map(self.analysis.size, sums)) <= size:
                     return step
         if node.op in HEAVY:
             steps = (self._along(node, rule, *cut) for cut in self._beginnings(node, rule, scope))
             return next(filter(None, steps), None)
         return None
+
+    def _gathers_better(self, node: Node, rule: Rule, step: Step) -> bool:
+        """Where a layer's weights outweigh its activations, it is quicker to send those, and for
+        every rank to compute the whole gradient. Unknown sizes give no ground for that."""
+        shapes = [self.analysis.shape(value) for value in node.outputs]
+        work = dims.resolve(rule.arithmetic(shapes)) if rule.arithmetic and all(shapes) else None
+        if not isinstance(work, int):
+            return False
+        parts = [v for v, want in zip(node.inputs, step.wants) if isinstance(want, Split)]
+        # A gather moves half of what a sum of as many bytes does.
+        saved = self.analysis.size(node.outputs[0]) - sum(map(self.analysis.size, parts)) / 2
+        return saved * node.outputs[0].dtype.size * self._byte_cost > 2 * work
 
     def _beginnings(self, node: Node, rule: Rule, scope: Scope) -> Iterator[tuple[Hashable, Span]]:
         """First the rows that another op has taken, then the outermost axes of the data."""

@@ -14,11 +14,6 @@ from matex_comm.tensorflow.partition.emission.shares import Share
 _HALVES = (tf.float16, tf.bfloat16)
 
 
-def order_token(b: Builder) -> Value:
-    """The resource that each of the core's ops takes first. Here control edges give the order."""
-    return b("VarHandleOp", dtype=tf.int32, shape=tf.TensorShape([]), shared_name="matex_order")
-
-
 @dataclass
 class Lanes:
     """Blocking collectives form one chain, and the starts of buckets another."""
@@ -29,7 +24,7 @@ class Lanes:
 
     @cached_property
     def token(self) -> Value:
-        return order_token(self.b)
+        return self.b.order_token()
 
     def join(self, node: Node) -> None:
         """For an op that may do either."""

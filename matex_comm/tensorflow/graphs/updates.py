@@ -1,0 +1,174 @@
+"""Turns the optimizer's arithmetic in a graph into formulas that the core runs in one pass.
+
+Nothing here knows an optimizer. Whatever works element by element on the way to a large variable
+is fused, and any other op, such as a norm, stays as it is and sees whole tensors.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from matex_comm import _core
+from matex_comm.tensorflow.graphs import reading
+from matex_comm.tensorflow.graphs.ir import ARGUMENT, Builder, Graph, Node, StaticShape, Value
+
+UPDATE = "MatexUpdate"
+_CODES = {name: code for code, name in enumerate(_core.FORMULA_STEPS)}
+_CODES["Add"] = _CODES["AddV2"]
+_READ, _ASSIGN = "ReadVariableOp", "AssignVariableOp"
+_CHANGES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
+_SMALLEST = 1 << 12  # elements: a smaller variable is not worth a meeting of the ranks
+_BATCH_ELEMENTS = 1 << 21  # of the formulas in one op
+
+
+def fuse(top: Graph) -> None:
+    for graph in top.graphs():
+        if assigns := _assign_once(graph):
+            b, changes = Builder(graph), dict[Value, Value]()
+            readers = graph.readers()
+            for formulas in list(_batches(_formulas(graph, assigns))):
+                changes |= _write(b, formulas, readers)
+            # Last, so that the order of all other ops stays that of the script.
+            graph.nodes = [node for node in graph.nodes if node not in assigns] + list(assigns)
+            graph.substitute(changes)
+            graph.tidy()
+
+
+def _is_large(shape: StaticShape) -> bool:
+    return shape is not None and math.prod(size or 0 for size in shape) >= _SMALLEST
+
+
+def _assign_once(graph: Graph) -> dict[Node, None]:
+    """Restate each large variable's changes as arithmetic and one assignment, which is returned."""
+    uses: dict[Value, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for value in node.inputs:
+            if value.dtype == tf.resource and value.node.op == ARGUMENT:
+                uses[value].append(node)
+    b, changes, assigns = Builder(graph), dict[Value, Value](), dict[Node, None]()
+    for handle, nodes in uses.items():
+        writes = [node for node in nodes if node.op == _ASSIGN or node.op in _CHANGES]
+        if not writes:
+            continue
+        later = nodes[nodes.index(writes[0]) : nodes.index(writes[-1]) + 1]
+        shape = writes[0].inputs[1].traced_shape()
+        if not (
+            _is_large(shape)
+            and all(node in writes or node.op == _READ for node in later)
+            and all(_is_plain_write(node, shape) for node in writes)
+            and all(node.op in (_READ, "ResourceGather") for node in nodes if node not in later)
+        ):
+            continue
+        current = None
+        for node in later + nodes[nodes.index(writes[-1]) + 1 :]:
+            if node.op == _READ and current:
+                changes[node.outputs[0]] = current
+            elif node.op in _CHANGES:
+                if current is None:
+                    current = b(_READ, handle, dtype=tf.float32)
+                    current.node.control, current.node.traced = node.control, [shape].__getitem__
+                    node.control = [current.node]
+                current = b(_CHANGES[node.op], current, node.inputs[1])
+                current.node.traced = [shape].__getitem__
+            elif node.op == _ASSIGN:
+                current = node.inputs[1]
+            else:
+                continue
+            node.op, node.inputs, node.attrs, node.stateful = "NoOp", [], {}, False
+        assert current
+        last = writes[-1]
+        last.op, last.inputs, last.stateful = _ASSIGN, [handle, current], True
+        last.set(dtype=tf.float32)
+        assigns[last] = None
+    for value in changes:  # a read may give what was read from another variable
+        while changes[value] in changes:
+            changes[value] = changes[changes[value]]
+    graph.substitute(changes)
+    for value in changes:
+        value.node.outputs = []
+    graph.tidy()
+    return assigns
+
+
+def _is_plain_write(node: Node, shape: StaticShape) -> bool:
+    value = node.inputs[1]
+    is_compiled = reading.COMPILE in node.attrs  # XLA fuses it, and may hand its buffer on
+    return value.dtype == tf.float32 and value.traced_shape() == shape and not is_compiled
+
+
+def _is_elementwise(node: Node) -> bool:
+    if node.op not in _CODES or node.outputs[0].dtype != tf.float32 or node.control:
+        return False
+    shape = node.outputs[0].traced_shape()
+    shapes = [value.traced_shape() for value in node.inputs]
+    return _is_large(shape) and shape in shapes and all(each in (shape, ()) for each in shapes)
+
+
+def _formulas(graph: Graph, assigns: dict[Node, None]) -> Iterator[tuple[int, list[Node]]]:
+    """Connected runs of such ops, each with its stage. A path that leaves the fused ops comes back
+    at a lower stage, so those of one stage can become one op."""
+    stages: dict[Node, int] = defaultdict(int)
+    wanted = {assign.inputs[1].node for assign in assigns}
+    elementwise = set(filter(_is_elementwise, graph.nodes))
+    fused: dict[Node, list[Node]] = {}
+    for node in reversed(graph.nodes):
+        if node in wanted and node in elementwise:
+            fused[node] = [node]
+            wanted.update(value.node for value in node.inputs)
+        for source in node.sources():
+            leaves = node not in fused and source in elementwise
+            stages[source] = max(stages[source], stages[node] + leaves)
+    for node in fused:
+        for source in (value.node for value in node.inputs):
+            ours, theirs = fused[node], fused.get(source)
+            if theirs and theirs is not ours and stages[source] == stages[node]:
+                ours += theirs
+                fused.update(dict.fromkeys(theirs, ours))
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    for nodes in {id(nodes): nodes for nodes in fused.values()}.values():
+        if 4 * len(nodes) <= _core.LONGEST_FORMULA:  # each may bring two loads and a store
+            yield stages[nodes[0]], sorted(nodes, key=places.__getitem__)
+
+
+def _batches(formulas: Iterator[tuple[int, list[Node]]]) -> Iterator[list[list[Node]]]:
+    """The last variables come first, as their gradients do."""
+    filling: dict[int, list[list[Node]]] = defaultdict(list)
+    for stage, nodes in formulas:
+        filling[stage].append(nodes)
+        if sum(map(_count, filling[stage])) >= _BATCH_ELEMENTS:
+            yield filling.pop(stage)
+    yield from filling.values()
+
+
+def _count(nodes: list[Node]) -> int:
+    return math.prod(size or 0 for size in nodes[0].outputs[0].traced_shape() or ())
+
+
+def _write(
+    b: Builder, formulas: list[list[Node]], readers: dict[Value, list[Node | None]]
+) -> dict[Value, Value]:
+    """One op for these formulas. Returns its outputs, by the values that they replace."""
+    inputs: dict[Value, int] = {}
+    results: list[Value] = []
+    program: list[int] = []
+    for nodes in formulas:
+        steps: list[tuple[int, int, int]] = []
+        places: dict[Value, int] = {}
+        for node in nodes:
+            for value in node.inputs:
+                if value not in places:
+                    places[value] = len(steps)
+                    steps.append((_CODES["load"], inputs.setdefault(value, len(inputs)), 0))
+            places[node.outputs[0]] = len(steps)
+            steps.append((_CODES[node.op], places[node.inputs[0]], places[node.inputs[-1]]))
+            if any(reader not in nodes for reader in readers[node.outputs[0]]):
+                steps.append((_CODES["store"], len(steps) - 1, len(results)))
+                results.append(node.outputs[0])
+        like = next(inputs[value] for value in nodes[0].inputs if value.traced_shape())
+        program += [_count(nodes), like, len(steps), *(n for step in steps for n in step)]
+    attrs = {"M": len(results), "number": len(results), "what": "an update of the weights"}
+    node = b.node(UPDATE, b.order_token(), b.constant(program, tf.int64), list(inputs), **attrs)
+    node.traced = [value.traced_shape() for value in results].__getitem__
+    return dict(zip(results, node.outputs))

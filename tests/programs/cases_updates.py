@@ -1,0 +1,162 @@
+"""The update of large variables, which the core fuses and the ranks of a host divide."""
+
+import inspect
+
+import numpy as np
+import tensorflow as tf
+from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
+
+import matex_comm
+from matex_comm import _core
+from matex_comm.runtime import world
+
+optimizers = keras.optimizers
+
+
+def wide(**options):
+    return around(layers.Dense(70, "tanh"), layers.Dense(67, "tanh", **options))
+
+
+def stepper(model, optimizer):
+    optimizer.build(model.trainable_variables)
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - 1) ** 2)
+        weights = model.trainable_weights
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+
+    return step
+
+
+def state(model, optimizer):
+    return model.get_weights(), [variable.numpy() for variable in optimizer.variables]
+
+
+def assert_fused(graphs):
+    ops = {node.op for graph in graphs for node in graph.walk()}
+    assert "MatexUpdate" in ops or world.current().size == 1
+
+
+def train(optimizer, steps=3):
+    kernel = tf.Variable(data(70, 67) / 8) if not KERAS_3 else keras.Variable(data(70, 67) / 8)
+    model = lambda x: tf.tanh(x @ kernel)  # noqa: E731
+    model.trainable_variables = model.trainable_weights = [kernel]
+    step = stepper(model, optimizer)
+    with plans() as graphs:
+        for _ in range(steps):
+            step(data(9, 70))
+    return graphs, (kernel.numpy(), [variable.numpy() for variable in optimizer.variables])
+
+
+@case(divided=0.3, rtol=1e-3)
+def every_optimizer():
+    results, fused = {}, set()
+    for name, kind in sorted(vars(optimizers).items()):
+        is_optimizer = inspect.isclass(kind) and issubclass(kind, optimizers.Optimizer)
+        if is_optimizer and "Optimizer" not in name:
+            graphs, results[name] = train(kind())
+            fused.update(name for graph in graphs for n in graph.walk() if n.op == "MatexUpdate")
+    assert len(results) >= 10
+    assert {"Adam", "AdamW", "Lion", "RMSprop", "SGD"} <= fused or world.current().size == 1
+    return results
+
+
+@case
+def clipping_decay_averages_and_schedules():
+    schedule = optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
+    results = []
+    for optimizer in [
+        optimizers.SGD(schedule, 0.9, nesterov=True, clipvalue=1e-3),
+        optimizers.SGD(0.1, clipnorm=0.01, weight_decay=0.1, use_ema=True),
+        optimizers.AdamW(0.01, epsilon=1e-3, amsgrad=True, global_clipnorm=0.01),
+    ]:
+        graphs, result = train(optimizer)
+        assert_fused(graphs)
+        results.append(result)
+    return results
+
+
+@case(keras=3)
+def accumulation_loss_scaling_and_a_constraint_in_fit():
+    inner = optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=2)
+    model = wide(kernel_constraint=keras.constraints.MaxNorm(0.5))
+    with plans() as graphs:
+        result = fit(model, data(44, 6), data(44, 2), "mse", optimizers.LossScaleOptimizer(inner))
+    assert_fused(graphs)
+    return result, state(model, inner)
+
+
+@case
+def a_large_embedding():
+    model = keras.Sequential(
+        [keras.Input((3,), dtype="int32"), layers.Embedding(900, 8), layers.Dense(2)]
+    )
+    optimizer = optimizers.RMSprop(0.01, epsilon=1e-3)
+    return fit(model, data(33, 3, classes=900), data(33, 3, 2), "mse", optimizer), state(
+        model, optimizer
+    )
+
+
+@case
+def tensors_that_the_script_keeps_stay_as_they_were():
+    model, optimizer = wide(), optimizers.SGD(0.1, 0.9)
+    step, kept = stepper(model, optimizer), []
+    for number in range(6):
+        step(data(9, 6))
+        if world.current().rank == number % world.current().size or number > 2:
+            kept.append((number, tf.convert_to_tensor(model.weights[4]), model.weights[4].numpy()))
+        model.weights[4].assign_add(tf.fill([70, 67], 0.01))  # must not reach the others' copies
+    assert all(np.array_equal(tensor, copy) for _, tensor, copy in kept)
+    return [tensor for number, tensor, _ in kept if number > 2], state(model, optimizer)
+
+
+@case
+def the_state_is_whole_on_one_rank_alone_and_memory_is_used_again():
+    model, optimizer = wide(), optimizers.Adam(0.01, epsilon=1e-3)
+    step, counts, seen = stepper(model, optimizer), [], None
+    for _ in range(8):
+        step(data(9, 6))
+        counts.append(_core.statistics()["allocations"])
+    assert counts[3] == counts[-1]
+    if world.current().rank == world.current().size - 1:
+        with matex_comm.alone():
+            seen = state(model, optimizer)
+    return world.current().allgather(seen, "a test")[-1]
+
+
+@case
+def several_updates_in_one_graph_and_in_another_order_on_each_rank():
+    first, second = tf.Variable(data(70, 70) / 8), tf.Variable(data(70, 70) / 8)
+
+    @tf.function
+    def steps(x):
+        for _ in range(2):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.tanh(x @ first) @ second)
+            pairs = list(zip(tape.gradient(loss, [first, second]), [first, second]))
+            for gradient, weight in pairs[:: -1 if world.current().rank else 1]:
+                weight.assign_sub(gradient)
+        return first * second
+
+    return steps(data(9, 70)), steps(data(9, 70)), first, second
+
+
+@case(divided=0.5)
+def a_slow_link_carries_activations_instead_of_a_wide_layers_gradient():
+    model, optimizer, ranks = (
+        around(layers.Dense(500), layers.Dense(500)),
+        optimizers.SGD(0.01),
+        world.current(),
+    )
+    step, usual, ranks.byte_seconds = stepper(model, optimizer), ranks.byte_seconds, 8e-9
+    before = _core.statistics()["bytes_sent"]
+    step(data(9, 6))
+    ranks.byte_seconds = usual
+    assert _core.statistics()["bytes_sent"] - before < 500 * 500
+    return model.get_weights()
+
+
+if __name__ == "__main__":
+    main()
