@@ -7,7 +7,10 @@ half the range between the quartiles.
 """
 
 import argparse
+import contextlib
 import json
+import os
+import resource
 import statistics
 import time
 from collections.abc import Callable
@@ -23,6 +26,7 @@ from matex_comm.runtime.errors import MatexError
 
 Contenders = dict[str, Callable[[], object]]
 _ROUND_SECONDS = 0.02
+_COPIES = 5  # of a tensor on each rank: the input, the output, MPI's own, and our two buffers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +42,7 @@ def main(args: argparse.Namespace) -> int:
     if args.largest < 1 or args.rounds < 2:
         raise MatexError("--largest must be at least 1, and --rounds at least 2.")
     sizes = [4**power for power in range(1, 20) if 4**power <= args.largest << 20]
+    _require_memory(args.largest, sizes[-1])
     results: dict[str, Any] = {}
     print(f"{world.current().size} ranks, {connection.library_name()}. Times in microseconds.")
     for size in sizes:
@@ -52,6 +57,38 @@ def main(args: argparse.Namespace) -> int:
     if args.json:
         Path(args.json).write_text(json.dumps(results, indent=1))
     return 0
+
+
+def _require_memory(largest: int, size: int) -> None:
+    """Refuse on all ranks together, before any has allocated a thing."""
+    ranks = world.current()
+    neighbours = ranks.hosts.count(ranks.hosts[ranks.rank])
+    rooms = ranks.numbers(_memory_for_each(neighbours), "the free memory")
+    if _COPIES * size > (room := min(rooms)):
+        raise MatexError(
+            f"--largest {largest} needs {_COPIES * size >> 20} MiB on each rank, but "
+            f"{ranks.name(rooms.index(room))} has {room >> 20} MiB. Pass --largest "
+            f"{room // _COPIES >> 20} or less."
+        )
+
+
+def _memory_for_each(ranks: int) -> int:
+    """The least of what the host has free, what the job's cgroups allow, and `ulimit -v`."""
+    free = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, IndexError):
+        free.append(
+            int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
+        )
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
+            for folder in (group, *group.parents):
+                for limit in ("memory.max", "memory.limit_in_bytes"):
+                    with contextlib.suppress(OSError, ValueError):
+                        free.append(int((folder / limit).read_text()))
+    own, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return min(min(free) // ranks, own) if own > 0 else min(free) // ranks
 
 
 def _cell(name: str, seconds: list[float], reference: float) -> str:

@@ -20,6 +20,7 @@ _LIBRARIES = ("<", sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) 
 @dataclass(frozen=True)
 class Whereabouts:
     waiting_at: str | None
+    waited: float
     since_busy: float  # seconds since it was at long work that the other ranks know of
     stack: str  # the user's own frames, and the innermost one
     line: str
@@ -39,11 +40,21 @@ class Whereabouts:
         shown = own + [f for f in frames[-1:] if f not in own]
         line = f"{own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
         stack = "".join(traceback.format_list(shown))
-        return cls(what if waited else None, since_busy, stack, line, last_words, status)
+        return cls(what if waited else None, waited, since_busy, stack, line, last_words, status)
 
 
 def is_library(filename: str) -> bool:
     return filename.startswith(_LIBRARIES) or "-packages" + os.sep in filename
+
+
+def script_line() -> str:
+    """The innermost line of the user's own code in this thread, or else in the main one."""
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    for innermost in filter(None, (sys._getframe(), main)):
+        for frame, line in traceback.walk_stack(innermost):
+            if not is_library(frame.f_code.co_filename):
+                return f"{frame.f_code.co_filename}:{line}"
+    return "a library"
 
 
 def mismatch(world: World, answers: dict[int, Whereabouts]) -> str:

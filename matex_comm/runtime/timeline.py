@@ -21,10 +21,10 @@ class Timeline:
     def __init__(self, world: World, path: str) -> None:
         self._world, self._path = world, Path(path).absolute()
         self._events: list[tuple[int, ...]] = []
-        if not world.broadcast(os.access(self._path.parent, os.W_OK), "the start"):
+        if cause := world.broadcast(None if world.rank else _obstacle(self._path), "the start"):
             raise MatexError(
-                f"MATEX_TIMELINE={path!r} cannot be written: {self._path.parent} is not a "
-                "writable folder. Make it, or name another file."
+                f"MATEX_TIMELINE={path!r} cannot be written: {cause}. Name a file in a folder "
+                "that exists and that you may write to."
             )
         self._origin = time.monotonic_ns()  # just after a collective, so alike on all hosts
         _core.record_events()
@@ -49,6 +49,18 @@ class Timeline:
             trace += [_slice(rank, *event) for event in events]
         with _open(self._path, "w") as file:
             json.dump({"traceEvents": trace}, file)
+
+
+def _obstacle(path: Path) -> str | None:
+    """Why the file cannot be written, found by trial. The disk is left as it was."""
+    existed = os.path.exists(path)
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
+    except OSError as error:
+        return error.strerror
+    if not existed:
+        path.resolve().unlink()
+    return None
 
 
 def _slice(rank: int, event: int, slot: int, begin: int, length: int, size: int) -> dict[str, Any]:

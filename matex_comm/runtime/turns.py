@@ -1,72 +1,189 @@
-"""Holds rank 0 back from changing a file until the other ranks have their own view of it."""
+"""Orders the ranks around a side effect, without a collective that some of them might skip."""
 
-import contextlib
+import sys
+import threading
 import time
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable
 from typing import Any
 
 from matex_comm import _core
-from matex_comm.runtime import settings
-from matex_comm.runtime.watchdog import Watchdog
+from matex_comm.runtime.failure.watchdog import Watchdog, grace_seconds
 
+Turn = tuple[int, int]  # the collectives before it, and its place since the last of them
 _TAG = 2
+_BLOCK = 1 << 24  # places that are set aside for one save
+_ARRIVED, _REFUSED, _MEETING = (sys.maxsize - n for n in (2, 1, 0))
+_LONG = 0.02  # seconds after which a rank says that it waits
 
 
 class Turns:
-    """A turn is numbered by the collectives before it and by its place since the last of them.
+    """`with turns():` holds rank 0 back from a change until the others have their own view of it.
 
-    Only rank 0 waits, and a rank that has gone on to the next collective has passed every turn
-    before it. So a write that some ranks skip costs a moment, and never a hang.
+    A rank that has gone on to the next collective has passed every turn before it. So a change
+    that some ranks skip costs a moment, and never a hang.
     """
 
     def __init__(self, control: Any, watchdog: Watchdog) -> None:
-        self._control, self._watchdog, self._world = control, watchdog, watchdog.world
-        self._turn = (0, 0)
-        self._passed = dict.fromkeys(range(1, self._world.size), (0, 0))
+        self.control, self.world, self._watchdog = control, watchdog.world, watchdog
+        self.turn: Turn = (0, 0)
+        self.note: Any = None  # what came with rank 0's latest announcement
+        # Run by a thread of ours. Each returns whether it had work, and is then run again sooner.
+        self.errands: list[Callable[[], bool]] = []
+        peers = [0] if self.world.rank else range(1, self.world.size)
+        self._heard: dict[int, Turn] = dict.fromkeys(peers, (0, 0))
+        self._slowest: Turn = (0, 0)
+        self._waiting: dict[int, bool] = {}
+        self._asked = 0.0
         self._sends: list[Any] = []
-        self._open = True
+        self._receiving = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="matex-turns", daemon=True)
+        self._thread.start()
 
-    @contextlib.contextmanager
-    def take(self) -> Iterator[None]:
-        position, place = self._turn
-        self._turn = (
-            (position, place + 1) if position == _core.position() else (_core.position(), 1)
-        )
-        if self._is_open() and self._world.rank == 0:
-            self._wait_for_others()
-        try:
-            yield
-        finally:
-            if self._is_open() and self._world.rank:
-                self._sends = [request for request in self._sends if not request.Test()]
-                self._sends.append(self._control.isend((self._world.rank, self._turn), 0, _TAG))
+    def __call__(self) -> "Turns":
+        return self
+
+    def __enter__(self) -> None:
+        position = _core.position()
+        self.turn = (position, self.turn[1] + 1 if position == self.turn[0] else 1)
+        if self._slowest < self.turn and not self.world.rank:
+            self._wait(self.turn, (position, self.turn[1] - 1))
+
+    def __exit__(self, *exception: object) -> None:
+        if self.world.rank:
+            self._say(self.turn)
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._closed.is_set() or self._watchdog.ending.is_set())
+
+    @property
+    def is_level(self) -> bool:
+        """Whether no turn has been taken since the last collective."""
+        return self.turn[0] != _core.position()
 
     def close(self) -> None:
-        self._open = False
+        self._closed.set()
+        self._thread.join()
         self._receive()
 
-    def _is_open(self) -> bool:
-        return self._open and not self._watchdog.ending.is_set()
+    def await_end_of_block(self) -> None:
+        """Hold rank 0 back until the others have called `end_block`."""
+        if not self.world.rank:
+            self._wait(self._end_of_block(), self.turn)
+
+    def end_block(self) -> None:
+        """Bring the counts together after a call within which they may differ."""
+        self.turn = self._end_of_block()
+        self._say(self.turn)
+
+    def announce(self, note: Any) -> None:
+        """On rank 0: its latest turn is over."""
+        self._say(self.turn, note)
+
+    def await_rank_0(self) -> bool:
+        """On another rank: whether rank 0 has come to the end of this rank's latest turn."""
+        turn = max(self.turn, (_core.position(), 0))
+        level = self._wait(turn, turn)
+        self._say(turn)
+        return level
+
+    def meet(self) -> bool:
+        """Whether all ranks have come to such a call, and may now enter a collective.
+
+        After a long wait the answer is yes, as it is in a collective that a stall is reported.
+        """
+        here = (_core.position(), _MEETING)
+        if self.world.rank:
+            self._say(here, True)
+            in_time = self._wait((here[0], _REFUSED), here, patient=True)
+            if self._watchdog.has_failed:
+                raise SystemExit(1)  # in an exit handler, which rank 0 runs too
+            return self.is_open and (self._heard[0] == here or not in_time)
+        self._wait(here, (here[0], _ARRIVED), patient=True)
+        gone = any(turn != here and self._has_left(r, here) for r, turn in self._heard.items())
+        met = self.is_open and not gone
+        self._say(here if met else (here[0], _REFUSED))
+        return met
+
+    def others_wait(self, ask: bool) -> bool:
+        """On rank 0: whether no other rank can go on before this one does."""
+        here = (_core.position(), 0)
+        busy = [
+            rank
+            for rank, turn in self._heard.items()
+            if not (self._has_left(rank, here) or (self._waiting.get(rank) and turn >= here))
+        ]
+        self._ask(busy if ask else [])
+        return not busy
+
+    def _end_of_block(self) -> Turn:
+        position, place = max(self.turn, (_core.position(), 0))
+        return position, (place // _BLOCK + 1) * _BLOCK
+
+    def _has_left(self, rank: int, turn: Turn) -> bool:
+        return max(self._watchdog.positions.get(rank, 0), self._heard[rank][0]) > turn[0]
+
+    def _wait(self, turn: Turn, done: Turn, patient: bool = False) -> bool:
+        """Whether the peers came to `turn` in time. `done` is how far this rank has come."""
+        # A script that knows its rank may have the others polling for the very file.
+        limit = 2.0 if self.world.script_knows_rank and not patient else grace_seconds()
+        begin, said = time.monotonic(), False
+        while self.is_open:
+            self._receive()
+            behind = [r for r, t in self._heard.items() if t < turn and not self._has_left(r, turn)]
+            if not behind:
+                self._receive()  # what a rank said before it left
+                return True
+            waited = time.monotonic() - begin
+            if waited > limit:
+                break
+            if waited > _LONG:
+                self._ask(behind)
+                if not said:
+                    said = True
+                    self._say(done, True if self.world.rank else None)
+            time.sleep(min(max(waited / 8, 0.001), 0.01))
+        return False
+
+    def _ask(self, ranks: list[int]) -> None:
+        if ranks and time.monotonic() - self._asked > 0.1:
+            self._asked = time.monotonic()
+            self._watchdog.tell(ranks, "position?")
+
+    def _say(self, turn: Turn, more: Any = None) -> None:
+        """`more` is rank 0's note, or whether another rank now waits for rank 0."""
+        if not self.is_open:
+            return
+        if len(self._sends) > 64:
+            del self._sends[: next((i for i, s in enumerate(self._sends) if not s.Test()), None)]
+        if self.world.rank:
+            words = array("q", (self.world.rank, *turn, bool(more)))
+            self._sends.append(self.control.Isend(words, 0, _TAG))
+        else:
+            self._sends += [self.control.isend((turn, more), r, _TAG) for r in self._heard]
 
     def _receive(self) -> None:
-        while message := self._control.improbe(tag=_TAG):
-            rank, turn = message.recv()
-            self._passed[rank] = turn
-
-    def _wait_for_others(self) -> None:
-        # A script that knows its rank may have the others polling for the very file.
-        limit = 2.0 if self._world.script_knows_rank else settings.current().stall_warn or 60.0
-        begin = asked = time.monotonic()
-        while self._is_open() and time.monotonic() - begin < limit:
-            self._receive()
-            behind = [
-                rank
-                for rank, turn in self._passed.items()
-                if turn < self._turn and self._watchdog.positions.get(rank, 0) <= self._turn[0]
-            ]
-            if not behind:
+        with self._receiving:
+            if self.world.rank:
+                while message := self.control.improbe(0, _TAG):
+                    turn, note = message.recv()
+                    self.note = note or self.note
+                    self._heard[0] = max(turn, self._heard[0])
                 return
-            if time.monotonic() - asked > 0.1:
-                asked = time.monotonic()
-                self._watchdog.tell(behind, "position?")
-            time.sleep(0.0002 if asked == begin else 0.005)
+            words = array("q", bytes(32))
+            while message := self.control.Improbe(tag=_TAG):
+                message.Recv(words)
+                rank, position, place, waiting = words
+                self._heard[rank] = max((position, place), self._heard[rank])
+                self._waiting[rank] = bool(waiting)
+            self._slowest = min(self._heard.values())
+
+    def _run(self) -> None:
+        worked = 0.0
+        while not self._closed.wait(min(max((time.monotonic() - worked) / 16, 0.002), 0.1)):
+            self._receive()
+            for errand in self.errands:
+                if errand():
+                    worked = time.monotonic()

@@ -5,15 +5,16 @@ import sys
 import time
 from typing import Any
 
-from matex_comm.replicas import files, output, seeds
+from matex_comm.replicas import effects, files, output, seeds
 from matex_comm.runtime import connection, log, patching, settings, timeline, world
-from matex_comm.runtime.ending import Ending
 from matex_comm.runtime.errors import MatexError
+from matex_comm.runtime.failure.ending import Ending
+from matex_comm.runtime.failure.sentinel import Sentinel
+from matex_comm.runtime.failure.watchdog import Watchdog
 from matex_comm.runtime.launcher import Launch
-from matex_comm.runtime.sentinel import Sentinel
 from matex_comm.runtime.signals import Relay
+from matex_comm.runtime.streams import Streams
 from matex_comm.runtime.turns import Turns
-from matex_comm.runtime.watchdog import Watchdog
 
 
 class Session:
@@ -29,8 +30,10 @@ class Session:
         self._ending = Ending(self.link, sentinel, watchdog)
         self._relay = Relay()
         self._turns = Turns(self.link.control, watchdog)
+        self._streams = Streams(self.link.control)
         watchdog.chores.append(self._relay.tick)
-        self._ending.steps += [self._relay.switch_off, self._turns.close, timeline.report_pinning]
+        self._ending.steps += [self._relay.switch_off, self._turns.close, self._streams.close]
+        self._ending.steps.append(timeline.report_pinning)
         if chosen.timeline:
             trace = timeline.Timeline(ranks, chosen.timeline)
             watchdog.chores.append(trace.collect)
@@ -40,11 +43,12 @@ class Session:
 
         if not ranks.local_batches:
             seeds.share()
-        output.share_input()
+        effects.share_input(self._streams)
         if chosen.output == "rank0" and ranks.rank:
             output.mute(sentinel.stderr)
         if chosen.files == "rank0":
-            files.install(ranks.rank, sentinel.scratch, self._turns.take)
+            files.install(ranks.rank, sentinel.scratch, self._turns)
+            effects.install(self._turns, self._streams)
             self._ending.steps.append(files.finish)
 
         # Each may import the other, so Keras can be ready before TensorFlow is.
@@ -73,6 +77,7 @@ class Session:
         log.notice(f"standing aside, as this program {reason}.")
         self._relay.switch_off()
         self._turns.close()
+        self._streams.close()
         patching.undo_all()
         output.unmute()
         self._ending.withdraw()

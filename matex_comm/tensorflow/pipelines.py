@@ -176,9 +176,9 @@ def _ops_of(function: Any) -> Iterator[Any]:
 def _state_in(op: Any) -> str | None:
     """How an op makes one element's result depend on the others."""
     if "PyFunc" in op.type:
-        if not op.outputs and all(t.dtype.is_integer and t.shape.rank == 0 for t in op.inputs):
-            return None  # a tally, which cannot change a result
-        reason = purity.impurity(private.python_function_of(op))
+        # A tally cannot change a result.
+        tally = not op.outputs and all(t.dtype.is_integer and t.shape.rank == 0 for t in op.inputs)
+        reason = (purity.side_effect if tally else purity.impurity)(private.python_function_of(op))
         return reason and f"calls a Python function that {reason}"
     calls = any(value.HasField("func") for value in op.node_def.attr.values())
     if private.is_stateful(op) and not (calls or _DRAWS.search(op.type) or _READS.match(op.type)):

@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from matex_comm.replicas import files
 from matex_comm.runtime.reports import is_library
 
 _UNSTEADY = re.compile(r"(?i)rand|rng|shuffle|choice|permutation|^(next|send|time|now|sample)$")
@@ -15,6 +16,12 @@ _MUTATING = re.compile(
     r"^(append|extend|insert|pop\w*|remove|clear|add|update|put|get_nowait|setdefault|sort|reverse"
     r"|read\w*|write\w*|seek|fill)$"
 )
+_WRITING = re.compile(
+    r"(?i)^(im)?(save|write|dump)|^to_(csv|json|pickle|parquet|feather|hdf|excel|netcdf|sql)$"
+    r"|^(tofile|mkdir|makedirs|touch|unlink|rename|rmtree|copy(2|file|tree)|symlink|extractall"
+    r"|urlretrieve|shutil|subprocess|system|popen|sqlite3|logging|print)$"
+)
+_WRITE_MODE = re.compile(r"[wax][bt+]{0,2}|r[bt]?\+[bt]?")
 
 
 class Place(NamedTuple):
@@ -102,6 +109,21 @@ def impurity(function: Any) -> str | None:
     for place, value in values.items():
         if _may_hold_state(value):
             return f"uses `{place.name}`, which may keep a state"
+    return side_effect(function)
+
+
+def side_effect(function: Any) -> str | None:
+    """Why a call that only one rank makes may be missed; None if nothing suggests that."""
+    owner = getattr(inspect.unwrap(function), "__self__", None)
+    for each in _reach(function, owner, {}):
+        files.expect_no_writes(each.__code__)
+        if name := next(filter(_WRITING.search, _names(each.__code__)), None):
+            return f"uses `{name}`"
+        opens = {"open", "File", "GFile", "memmap", "open_memmap"} & set(_names(each.__code__))
+        if opens and any(
+            isinstance(c, str) and _WRITE_MODE.fullmatch(c) for c in each.__code__.co_consts
+        ):
+            return "opens a file to write"
     return None
 
 

@@ -1,17 +1,32 @@
 """Moves paths out of an overlay, once the real file system should have the say."""
 
+import contextlib
+import errno
 import fcntl
 import os
 import posix
+import shutil
+import signal
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from io import FileIO
 from os.path import dirname, join
 
-from .overlay import Overlay, Use, copy_entry, make_directories, mode_of, names_in
+from .overlay import (
+    Overlay,
+    Use,
+    copy_entry,
+    is_mirror,
+    make_directories,
+    mode_of,
+    names_in,
+    remove_tree,
+)
 
 Claim = tuple[set[str], tuple[str, ...]]
+Signature = tuple[int, ...]
 _FAMILIES = {Use.PREFIX: (".index", ".data-", "_0."), Use.TREE: ("/",), Use.MOVE_TO: ("/",)}
 
 
@@ -25,30 +40,106 @@ def _below(root: str, top: str) -> Iterator[tuple[str, int]]:
         yield top, mode
 
 
-def catch_up(overlay: Overlay, top: str) -> None:
-    """Show what rank 0 has written below `top` in place of this rank's copies.
+def catch_up(overlay: Overlay, spare: Callable[[str], bool] | None = None) -> dict[str, Signature]:
+    """Show what rank 0 has written in place of this rank's copies, and return those still in use.
 
     Rank 0 must have made every change that this rank has. On a host that does not share its file
-    system nothing real is new, and the copies stay.
+    system nothing real is new, and the copies stay. So does what the script has given a name of
+    this rank's own. With `spare`, those paths stay too, and so does any copy that is in doubt.
     """
+    replaced, in_use, held = set(), {}, set(map(_link, names_in("/proc/self/fd")))
     for path, mode in list(_below(overlay.hidden, "/")):
-        if stat.S_ISREG(mode) and (overlay.is_new(path) or not mode_of(path)):
+        stays = path.startswith(overlay.pinned) or (spare and spare(path))
+        if stat.S_ISREG(mode) and not stays and (overlay.is_new(path) or not mode_of(path)):
             posix.unlink(overlay.hidden + path)
-    for path, mode in list(_below(overlay.upper, "/")):
-        if not overlay.is_new(path):
-            continue
-        if stat.S_ISDIR(mode):
-            overlay.make_mirror(path)
-        elif path.startswith(join(top, "")):
-            posix.unlink(overlay.upper + path)
+            replaced.add(path)
+
+    def visit(path: str, moved: bool) -> None:
+        """What rank 0 has moved with its directory bears no mark of that."""
+        place, real = overlay.upper + path, signature(path)
+        if not real or overlay.is_hidden(path) or (spare and spare(path)):
+            return
+        own, moved = signature(place), moved or path in replaced
+        if not own or stat.S_IFMT(own[0]) != stat.S_IFMT(real[0]):
+            return
+        new = moved or real[-1] >= overlay.started
+        if stat.S_ISDIR(own[0]):
+            if new and not is_mirror(own[0]):
+                overlay.make_mirror(path)
+            for name in names_in(place):
+                visit(join(path, name), moved)
+        elif new and not (spare and (own[1] != real[1] or path in overlay.updated)):
+            if (
+                place in held
+                or path.startswith(overlay.pinned)
+                or (stat.S_ISREG(own[0]) and _is_open(place))
+            ):
+                in_use[path] = real
+            else:
+                posix.unlink(place)
+
+    visit("/", False)
     overlay.changed()
+    return in_use
+
+
+def follow(overlay: Overlay, in_use: dict[str, Signature]) -> None:
+    """After `catch_up`, and a command on rank 0: do to what is left what the command has done."""
+    for path, before in in_use.items():
+        place, now = overlay.upper + path, signature(path)
+        if not now or not stat.S_ISREG(now[0]):
+            remove_tree(place)
+        elif now != before and mode_of(place):
+            with FileIO(path) as real, open(posix.open(place, os.O_WRONLY), "wb") as copy:
+                shutil.copyfileobj(real, copy)
+                copy.truncate()
+
+    def prune(path: str) -> None:
+        mode = mode_of(overlay.upper + path)
+        if is_mirror(mode) and not stat.S_ISDIR(mode_of(path)):
+            remove_tree(overlay.upper + path)
+        elif is_mirror(mode):
+            with contextlib.suppress(OSError):  # NFS looks anew at a directory that is opened
+                posix.close(posix.open(path, os.O_RDONLY))
+            for name in names_in(overlay.upper + path):
+                prune(join(path, name))
+
+    prune("/")
+    overlay.changed()
+
+
+def signature(place: str) -> Signature:
+    """Mode, size, inode and the time of the last change; empty if there is nothing."""
+    try:
+        status = posix.lstat(place)
+    except OSError:
+        return ()
+    return status.st_mode, status.st_size, status.st_ino, status.st_ctime_ns
+
+
+def _is_open(place: str) -> bool:
+    """Whether a worker or a memory map may still write to a file: it then has no lease."""
+    try:
+        with FileIO(place) as file:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # ignored, where SIGIO would kill
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    return False
+
+
+def _link(descriptor: str) -> str:
+    try:
+        return posix.readlink(f"/proc/self/fd/{descriptor}")
+    except OSError:
+        return ""
 
 
 def reopen_logs(overlay: Overlay) -> None:
     """Point the files that are open for appending at their real twins."""
     for name in names_in("/proc/self/fd"):
         try:
-            place = posix.readlink(f"/proc/self/fd/{name}")
+            place = _link(name)
             path = overlay.public(place)
             flags = fcntl.fcntl(int(name), fcntl.F_GETFL)
             if path == place or not flags & os.O_APPEND or not overlay.is_new(path):

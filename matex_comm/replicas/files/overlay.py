@@ -1,8 +1,8 @@
 """One rank's private, copy-on-write view of the file system.
 
 `upper/` mirrors absolute paths and holds what the rank has written. A plain file in `hidden/`
-is a whiteout: it hides the real path and all below it. Both live on disk, so that a forked child
-and its parent see each other's work.
+is a whiteout: it hides the real path and all below it. Both live on disk, so that a worker
+process and its parent see each other's work.
 
 A change is made by staging the path, which copies just enough into `upper/`, and then running the
 real call on the copy. The call so succeeds or fails as it would have, with its own exception.
@@ -13,6 +13,7 @@ This module calls `posix`, which is never patched, in place of `os`.
 import contextlib
 import enum
 import errno
+import hashlib
 import mmap
 import os
 import posix
@@ -21,7 +22,8 @@ import shutil
 import stat
 import threading
 from io import FileIO
-from os.path import dirname, join, normpath
+from os.path import basename, dirname, join, normpath
+from typing import Any
 
 PARTIAL = ".matex-partial"
 # Names that differ between ranks, or last only while rank 0 saves.
@@ -29,6 +31,8 @@ BYPRODUCT = re.compile(rf"tfevents|\.tmp[0-9a-f]{{32}}$|_temp$|^tmp\w{{8}}|{PART
 # The sticky bit tells a directory that only stands for a real one from one that the script made.
 _MIRROR = stat.S_ISVTX | stat.S_IRWXU
 _MAX_LINKS = 40
+_HEAVY_BYTES, _ENTRY_BYTES = 4 << 20, 16 << 10  # an entry costs as much as that much content
+_STAMP, _HOLDS_FILES, _STARTED, _FIELDS = range(4)
 
 
 class Use(enum.Enum):
@@ -92,6 +96,26 @@ def copy_entry(source: str, target: str, content: bool = True) -> None:
             posix.unlink(partial)
 
 
+def remove_tree(place: str) -> None:
+    if stat.S_ISDIR(mode := mode_of(place)):
+        posix.chmod(place, stat.S_IRWXU)
+        for name in names_in(place):
+            remove_tree(join(place, name))
+        posix.rmdir(place)
+    elif mode:
+        posix.unlink(place)
+
+
+def share(path: str, count: int) -> Any:
+    """Integers in a file, which every process that names it sees."""
+    descriptor = posix.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        posix.posix_fallocate(descriptor, 0, 8 * count)
+        return memoryview(mmap.mmap(descriptor, 8 * count)).cast("q")
+    finally:
+        posix.close(descriptor)
+
+
 def _failure(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
@@ -102,31 +126,39 @@ class Overlay:
     def __init__(self, scratch: str, exempt: tuple[str, ...]) -> None:
         self.upper = join(scratch, "upper")
         self.hidden = join(scratch, "hidden")
-        posix.mkdir(self.upper, _MIRROR)
-        posix.mkdir(self.hidden)
         self._spare = join(scratch, "spare")
-        posix.mkdir(self._spare)
-        self.started = posix.stat(self.hidden).st_ctime_ns
+        self._shared = share(join(scratch, "stamps"), _FIELDS)
+        if not self._shared[_STARTED]:  # else this is a worker of the rank that made it
+            for place in (self.upper, self.hidden, self._spare):
+                posix.mkdir(place, _MIRROR)
+            self._shared[_STARTED] = posix.stat(self.hidden).st_ctime_ns
+        self.started = self._shared[_STARTED]
+        # How the paths begin that native code will open again by their place, and so must stay.
+        self.pinned: tuple[str, ...] = ()
+        self.updated: set[str] = set()  # would be copied again if their copies were dropped
         # Until a writer that we do not see may be at work, a directory that the script made and
         # filled lists only this rank's entries, and so none of the random names that rank 0 chose.
         self.sole_writer = True
         self._exempt = exempt
-        # Shared with forked children: a stamp that each change renews, and "holds files".
-        self._shared = mmap.mmap(-1, 9)
-        self._stamp = self._never = self._shared[:8]
+        self._stamp = 0  # each change to a directory or a link renews the shared one
         self._resolved: dict[str, str] = {}
         self._touched: dict[str, bool] = {}
+        self._filling: dict[str, str] = {}  # directories that are ready for new files
 
     @property
     def empty(self) -> bool:
-        return self._shared[:8] == self._never
+        return not self._shared[_STAMP]
 
     @property
     def holds_files(self) -> bool:
-        return bool(self._shared[8])
+        return bool(self._shared[_HOLDS_FILES])
 
     def changed(self) -> None:
-        self._shared[:8] = os.urandom(8)
+        self._shared[_STAMP] = int.from_bytes(os.urandom(7), "little") + 1
+
+    def pin(self, path: str) -> None:
+        if path not in self.pinned:
+            self.pinned += (path,)
 
     def passes(self, path: str) -> bool:
         return (path + "/").startswith(self._exempt)
@@ -147,8 +179,8 @@ class Overlay:
 
     def resolve(self, path: str, follow: bool = True, links: int = 0) -> str:
         """An absolute path without `..` or links; its last part may stay one."""
-        if (stamp := self._shared[:8]) != self._stamp:
-            self._stamp, self._resolved, self._touched = stamp, {}, {}
+        if (stamp := self._shared[_STAMP]) != self._stamp:
+            self._stamp, self._resolved, self._touched, self._filling = stamp, {}, {}, {}
         head, _, name = path.rpartition("/")
         parent = self._resolved.get(head) if head else "/"
         if parent is None:
@@ -194,7 +226,7 @@ class Overlay:
         if self.is_hidden(path):
             return place
         mode = mode_of(place)
-        return path if not mode or (_is_mirror(mode) and mode_of(path)) else place
+        return path if not mode or (is_mirror(mode) and mode_of(path)) else place
 
     def names(self, directory: str) -> list[str]:
         place = self.find(directory)
@@ -218,7 +250,37 @@ class Overlay:
         ]
         return list(dict.fromkeys(real + own))
 
+    def is_heavy(self, path: str) -> bool:
+        """Whether to stage the whole of a path would copy much."""
+        waiting, weight = [path], 0
+        while waiting and weight < _HEAVY_BYTES:
+            path = waiting.pop()
+            with contextlib.suppress(OSError):
+                status = posix.lstat(place := self.find(path))
+                if stat.S_ISDIR(status.st_mode):
+                    waiting += [join(path, name) for name in self.names(path)]
+                weight += (status.st_size + _ENTRY_BYTES) * (place == path)
+        return weight >= _HEAVY_BYTES
+
     # Changing
+
+    def place_for_new(self, name: str) -> str | None:
+        """A short cut through `resolve` and `prepare`, for one more file in a directory."""
+        head, _, tail = name.rpartition("/")
+        parent = self._filling.get(head)
+        if parent is None or self._stamp != self._shared[_STAMP]:
+            return None
+        path = f"{parent}/{tail}"
+        place = self.upper + path
+        taken = posix.access(path, 0, follow_symlinks=False)
+        return None if taken or posix.access(place, 0, follow_symlinks=False) else place
+
+    def expect_more(self, name: str) -> None:
+        """A new file of this name has been made, so its directory is staged and writable."""
+        head = name.rpartition("/")[0]
+        parent = self.resolve(head or "/")
+        if parent == normpath(head) and not self.passes(parent) and mode_of(self.upper + parent):
+            self._filling[head] = parent
 
     def prepare(self, path: str, use: Use, undo: list[str]) -> str:
         """The place to change a path at. `undo` gains the files to remove if the change fails."""
@@ -236,7 +298,11 @@ class Overlay:
             for name in self.names(path)[:1]:  # one entry makes the call fail as it should
                 self.prepare(join(path, name), Use.CREATE, undo)
         if use is not Use.CREATE:
-            self._shared[8] = 1
+            self._shared[_HOLDS_FILES] = 1
+        if use is Use.UPDATE:
+            self.updated.add(path)
+        elif use is Use.TREE:
+            self.pin(path)
         if use is Use.PREFIX:
             self._stage(dirname(path))
         elif use is Use.TREE or (use is Use.MOVE_FROM and mode):
@@ -257,11 +323,41 @@ class Overlay:
         """Hide a real path, even one that rank 0, which is behind, has yet to make."""
         if not self.passes(path) and not self.is_hidden(path):
             whiteout = self.hidden + path
-            if mode_of(whiteout):
-                shutil.rmtree(whiteout)
+            remove_tree(whiteout)
             make_directories(dirname(whiteout))
             FileIO(whiteout, "w").close()
             self.changed()
+
+    def adopt_move(self, source: str, target: str) -> None:
+        """Rank 0 has moved the real path, so take along what this view adds to it."""
+        for root in (self.upper, self.hidden):
+            remove_tree(root + target)
+        if mode_of(self.upper + source):
+            self._stage(dirname(target))
+            posix.rename(self.upper + source, self.upper + target)
+        if mode_of(self.hidden + source) and not self.is_hidden(target):
+            make_directories(self.hidden + dirname(target))
+            posix.rename(self.hidden + source, self.hidden + target)
+        self.changed()
+
+    def view(self, path: str) -> str:
+        """A place where native code that walks a directory finds what this view has there."""
+        place = self.find(path)
+        if not stat.S_ISDIR(mode_of(place)) or not self.touches(path):
+            return place
+        view = join(dirname(self.upper), "views", hashlib.sha256(os.fsencode(path)).hexdigest())
+        view = join(view, basename(path))
+        make_directories(view)
+        places = {name: self.view(join(path, name)) for name in self.names(path)}
+        for name in names_in(view):
+            entry = join(view, name)
+            if places.get(name) == posix.readlink(entry):
+                del places[name]
+            else:
+                posix.unlink(entry)
+        for name, found in places.items():
+            posix.symlink(found, join(view, name))
+        return view
 
     def make_mirror(self, path: str) -> None:
         posix.chmod(self.upper + path, _MIRROR)
@@ -294,5 +390,5 @@ class Overlay:
             raise _failure(errno.EROFS if read_only else errno.EACCES, path)
 
 
-def _is_mirror(mode: int) -> bool:
+def is_mirror(mode: int) -> bool:
     return stat.S_ISDIR(mode) and bool(mode & stat.S_ISVTX)

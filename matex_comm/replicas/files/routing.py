@@ -7,22 +7,30 @@ import posix
 import stat
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from os.path import dirname, join, normpath
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from matex_comm.runtime import log, reports
 from matex_comm.runtime.errors import MatexError
+from matex_comm.runtime.turns import Turns
 
 from . import handover, tensorflow_names
-from .overlay import FOLLOWS_LINKS, PARTIAL, REPLACES_ENTRY, Overlay, Use, mode_of
+from .overlay import FOLLOWS_LINKS, PARTIAL, REPLACES_ENTRY, Overlay, Use, mode_of, remove_tree
+from .workers import EPOCH, KNOWS_RANK, Gate
 
 Function = Callable[..., Any]
 Turn = Callable[[], AbstractContextManager[None]]
 _SYSTEM = ("/dev/", "/proc/", "/sys/")
 _GO_BETWEENS = (sys.stdlib_module_names - {"__main__"}) | {"matex_comm", "h5py", "numpy"}
 _NEARLY_FULL = 1 << 20
+_SPELLED_OUT = (Use.MOVE_FROM, Use.METADATA)  # rank 0 says when it has made such a change
+# Tidying's share of the time, the seconds of it that do not count, and its least period.
+_TIDY_SHARE, _TIDY_FREE, _TIDY_SECONDS = 0.02, 0.005, 0.1
 
 
 class Target(NamedTuple):
@@ -44,28 +52,37 @@ class _Thread(threading.local):
 class Router:
     """The state of one process. Rank 0 has no overlay."""
 
-    def __init__(self, rank: int, scratch: str, turn: Turn) -> None:
-        self.rank = rank
-        self.scratch = scratch
+    def __init__(self, rank: int, scratch: str, turn: Turn | None, home: str) -> None:
+        """A worker process has no `turn`. `home` is where its rank has started."""
+        self.rank, self.scratch, self.home = rank, scratch, home
         self.exempt = (*_SYSTEM, scratch + "/")
         self.overlay = Overlay(scratch, self.exempt) if rank else None
+        self.gate = Gate(scratch, home)
         self.thread = _Thread()
         self.active = False
-        self.knows_rank = False
         self.finished = False
         # Descriptors that were opened in the overlay on the script's behalf.
         self.descriptors: set[int] = set()
         # Rank 0's temporary files. Those of other ranks are under `scratch`.
         self.temporary: set[str] = set()
         self.ledger = handover.Ledger()
-        self._turn = turn
-        self._pid = os.getpid()
+        self.divided: set[CodeType] = set()  # functions that a rank may call for only some rows
+        self._turn = turn or contextlib.nullcontext
+        self._turns = turn if isinstance(turn, Turns) else None
+        self._main = threading.main_thread().ident if turn else None
+        self._tidy_after = (0.0, 0.0)  # between steps, and after a save
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_main", None))
+        if self._turns:
+            self.gate.connect(self._turns)
+
+    @property
+    def knows_rank(self) -> bool:
+        return bool(self.gate.shared[KNOWS_RANK])
 
     @property
     def in_step(self) -> bool:
         """Whether the other ranks can be expected to run this line too."""
-        main = threading.current_thread() is threading.main_thread()
-        return main and os.getpid() == self._pid and self.active and not self.finished
+        return threading.get_ident() == self._main and self.active and not self.finished
 
     @contextlib.contextmanager
     def setting(self, **values: Any) -> Iterator[None]:
@@ -90,7 +107,8 @@ class Router:
         if path[0] == "/":
             return path
         try:
-            return join(self.cwd() if dir_fd is None else self.path_of(dir_fd), path)
+            folder = self.cwd() if dir_fd is None else self.path_of(dir_fd)
+            return f"{folder}/{path}" if folder != "/" else "/" + path
         except OSError:
             return None
 
@@ -120,9 +138,15 @@ class Router:
         name = normpath(name)
         if (name + "/").startswith(self.exempt):
             return False
-        while self.temporary and name not in self.temporary and name.strip("/"):
+        return not (self.temporary and self.temporary_root(name))
+
+    def temporary_root(self, name: str) -> str | None:
+        """The file or directory from `tempfile` that a normal path is in."""
+        if name.startswith(own := self.scratch + "/tmp/"):
+            return own + name[len(own) :].partition("/")[0]
+        while name not in self.temporary and name.strip("/"):
             name = dirname(name)
-        return name not in self.temporary
+        return name if name in self.temporary else None
 
     # Reading
 
@@ -152,6 +176,14 @@ class Router:
             return path
         return _like(path, place.removesuffix(marker))
 
+    def locate_tree(self, path: Any) -> Any:
+        """Like `locate`, for native code that reads what is below a directory."""
+        overlay = self.overlay
+        if overlay is None or overlay.empty or (name := self.absolute(path)) is None:
+            return path
+        place = overlay.view(overlay.resolve(name))
+        return self.locate(path) if place == overlay.resolve(name) else _like(path, place)
+
     def read(self, action: Function, path: Any, place: Any) -> Any:
         """Call `action(place)`, with errors that speak of `path`."""
         try:
@@ -164,15 +196,81 @@ class Router:
     # Changing
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, *names: str | None) -> Iterator[None]:
         """Keep rank 0 from a change until the others have made it. Inner turns count as none."""
-        outermost = self.in_step and not self.thread.in_turn
-        with self.setting(in_turn=True), contextlib.ExitStack() as stack:
-            if outermost:
-                with self.setting(untouched=True):
-                    stack.enter_context(self._turn())
-            with self.watching_space():
+        with self._order(names), self.setting(in_turn=True), self.watching_space():
+            yield
+
+    def _order(self, names: Any, destroys: bool = True) -> AbstractContextManager[Any]:
+        if self.thread.in_turn:
+            return contextlib.nullcontext()
+        if not self.in_step:
+            return self._by_path(list(filter(None, names)))
+        if self._turns and self.thread.saving and destroys:
+            self._turns.await_end_of_block()
+            return contextlib.nullcontext()
+        if self._turns and self.overlay and self._turns.is_level:
+            self._tidy()
+        return self._turn()
+
+    @contextlib.contextmanager
+    def _by_path(self, names: list[str]) -> Iterator[None]:
+        if self.divided and any(f.f_code in self.divided for f, _ in traceback.walk_stack(None)):
+            self.divided = set()
+            log.error(
+                f"{reports.script_line()}: an input function changes {names[0]}. Each rank may "
+                "call it for only some rows, and only rank 0's files are kept. Write them before "
+                "training."
+            )
+        for name in () if self.overlay else names:
+            self.gate.wait(name)
+        try:
+            yield
+        finally:
+            for name in names if self.overlay else ():
+                self.gate.note(name)
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """All ranks write side by side, but rank 0 removes and renames only after the others.
+
+        No rank goes on before rank 0 is done, so that no later crash can cost the save.
+        """
+        turns = self._turns
+        if not (turns and self.in_step) or self.thread.saving or self.thread.in_turn:
+            with self.setting(saving=True), self.watching_space():
                 yield
+            return
+        with self.turn():
+            pass
+        try:
+            with self.setting(saving=True), self.watching_space():
+                yield
+        finally:
+            turns.end_block()
+        if self.overlay and not self.knows_rank and turns.await_rank_0():
+            self._tidy(due=True)
+
+    def _tidy(self, due: bool = False) -> None:
+        """Drop the copies that are safe to drop. Rank 0 has made all of this rank's changes."""
+        if self.overlay and not self.knows_rank and time.monotonic() > self._tidy_after[due]:
+            begin = time.thread_time()
+            self.gate.refresh()
+            handover.catch_up(self.overlay, self.gate.has)
+            cost = max(time.thread_time() - begin - _TIDY_FREE, 0)
+            after = time.monotonic() + cost / _TIDY_SHARE
+            self._tidy_after = (after + _TIDY_SECONDS, after)
+
+    def catch_up(self) -> dict[str, handover.Signature]:
+        """All ranks are at this call, and what rank 0 has written now takes the place of copies."""
+        self.gate.shared[EPOCH] += 1
+        if self.overlay is None or self.overlay.empty:
+            return {}
+        self.overlay.sole_writer = False
+        in_use = handover.catch_up(self.overlay)
+        with contextlib.suppress(OSError):
+            os.chdir(self.cwd())  # into the real twin of a directory that the script made
+        return in_use
 
     def is_direct(self) -> bool:
         """Whether a change comes from a script that knows its rank, and so is meant as it is."""
@@ -187,39 +285,119 @@ class Router:
             frame = frame.f_back
         return True
 
+    def create(self, path: Any, flags: int, mode: int) -> int | None:
+        """A short cut through `change` for a new file; None if this is not one."""
+        thread, overlay = self.thread, self.overlay
+        if thread.in_turn or thread.saving or self.knows_rank or not self.in_step:
+            return None
+        name = self.absolute(path)
+        if name is None or not self.is_shared(name):
+            return None
+        place = overlay.place_for_new(name) if overlay else path
+        if place is None or (overlay and self._turns and self._turns.is_level):
+            return None
+        with self._turn():
+            try:
+                descriptor = posix.open(place, flags, mode)
+            except OSError as error:
+                if overlay and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise self.no_space() from error
+                _rename(error, place, path)
+                raise
+        if overlay:
+            self.descriptors.add(descriptor)
+        return descriptor
+
     def change(self, action: Function, *targets: Target) -> Any:
         """Call `action` with the place of each target."""
         names = [self.absolute(target.path, target.dir_fd) for target in targets]
         if not any(map(self.is_shared, names)):
             return action(*(self.locate(t.path, False, t.dir_fd) for t in targets))
-        direct = self.is_direct()
-        with contextlib.nullcontext() if direct else self.turn():
-            places = [target.path for target in targets]
-            resolved: dict[int, str] = {}
-            undo: list[str] = []
+        if self.is_direct():
+            return self._make(action, targets, names, direct=True)
+        turns, thread, use = self._turns, self.thread, targets[0].use
+        plain = self.in_step and not (thread.in_turn or thread.saving or self.knows_rank)
+        if turns and plain and use in _SPELLED_OUT and all(map(self.is_shared, names)):
+            return self._change_or_leave(turns, action, targets, names)
+        destroys = any(target.use in REPLACES_ENTRY for target in targets)
+        with self._order(names, destroys), self.setting(in_turn=True), self.watching_space():
+            if use is not Use.PREFIX:
+                return self._make(action, targets, names)
+            places = self._make(lambda *places: places, targets, names)
+        try:  # a long write, which rank 0 need not wait for
+            with self.watching_space():
+                return action(*places)
+        except Exception as error:
+            _blame(error, targets, list(places))
+            raise
+        finally:
+            if self.overlay:
+                self.overlay.changed()
+
+    def _change_or_leave(
+        self, turns: Turns, action: Function, targets: tuple[Target, ...], names: list[Any]
+    ) -> Any:
+        """Leave a change that needs a large copy to rank 0, if this rank shares its disk."""
+        overlay, first, last = self.overlay, targets[0], targets[-1]
+        if overlay is None:
             try:
-                for index, (target, name) in enumerate(zip(targets, names)):
-                    if name is not None:
-                        follow = target.follow and target.use in FOLLOWS_LINKS
-                        path = resolved[index] = self._resolve(name, follow)
-                        place = self._place(path, target.use, direct, undo)
-                        if place != path or self.overlay:
-                            places[index] = _like(target.path, place)
-                result = action(*places)
-            except Exception as error:
-                for placeholder in undo:
-                    with contextlib.suppress(OSError):
-                        posix.unlink(placeholder)
-                _blame(error, targets, places)
-                raise
+                with self.turn():
+                    return self._make(action, targets, names)
             finally:
-                if self.overlay:
-                    self.overlay.changed()
-            if self.overlay and not direct:
-                for index, path in resolved.items():
-                    if targets[index].use in REPLACES_ENTRY:
-                        self.overlay.hide(path)
-            return result
+                turns.announce(names[-1])
+        source = overlay.resolve(names[0], first.follow and first.use is Use.METADATA)
+        before, moves = handover.signature(source), first.use is Use.MOVE_FROM
+        if not (before and (moves or stat.S_ISREG(before[0])) and overlay.is_heavy(source)):
+            with self.turn():
+                return self._make(action, targets, names)
+        with self.turn():
+            pass
+        if not turns.await_rank_0() or handover.signature(source) == before:
+            with self.setting(in_turn=True), self.watching_space():
+                return self._make(action, targets, names)
+        target = overlay.resolve(names[-1], False)
+        if moves:
+            overlay.adopt_move(source, target)
+        self.gate.refresh()
+        handover.catch_up(overlay, self.gate.has)
+        if last is not first and handover.signature(target)[2:3] != before[2:3]:
+            # The ranks have chosen different names, as with a time stamp.
+            remove_tree(overlay.upper + target)
+            posix.symlink(turns.note, overlay.prepare(target, Use.CREATE, []))
+            overlay.changed()
+        return None
+
+    def _make(
+        self, action: Function, targets: tuple[Target, ...], names: list[Any], direct: bool = False
+    ) -> Any:
+        places = [target.path for target in targets]
+        resolved: dict[int, str] = {}
+        undo: list[str] = []
+        try:
+            for index, (target, name) in enumerate(zip(targets, names)):
+                if name is not None:
+                    follow = target.follow and target.use in FOLLOWS_LINKS
+                    path = resolved[index] = self._resolve(name, follow)
+                    place = self._place(path, target.use, direct, undo)
+                    if place != path or self.overlay:
+                        places[index] = _like(target.path, place)
+            result = action(*places)
+        except Exception as error:
+            for placeholder in undo:
+                with contextlib.suppress(OSError):
+                    posix.unlink(placeholder)
+            _blame(error, targets, places)
+            raise
+        finally:
+            if self.overlay:
+                self.overlay.changed()
+        if self.overlay and not direct:
+            for index, path in resolved.items():
+                if targets[index].use in REPLACES_ENTRY:
+                    self.overlay.hide(path)
+                elif targets[index].use is Use.OVERWRITE and not mode_of(path):
+                    self.overlay.expect_more(names[index])
+        return result
 
     def _resolve(self, name: str, follow: bool) -> str:
         if self.overlay:
@@ -255,6 +433,8 @@ class Router:
             try:
                 yield
                 if self.thread.begun:
+                    if self._turns and self.in_step and not self.thread.in_turn:
+                        self._turns.await_end_of_block()
                     if mode:
                         posix.chmod(_stand_in(real), stat.S_IMODE(mode))
                     posix.rename(_stand_in(real), real)

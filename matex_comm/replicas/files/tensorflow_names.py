@@ -87,6 +87,7 @@ CHANGE_OPS: tuple[_Change, ...] = (
     ),
 )
 CACHE_OPS = ((_DATA, "cache_dataset"), (_DATA, "cache_dataset_v2"))
+PRINT_OP = (_TF + "ops.gen_logging_ops", "print_v2")
 GLOB_OP = (_IO, "matching_files")
 
 # Long calls. A save takes one turn, and never counts as the script's own write.

@@ -1,5 +1,8 @@
 """A thread on each rank that answers the others, and turns stalls and faults into one report."""
 
+import contextlib
+import gc
+import io
 import math
 import os
 import sys
@@ -11,13 +14,17 @@ from typing import Any, NoReturn
 from matex_comm import _core
 from matex_comm.runtime import log, reports, settings
 from matex_comm.runtime.connection import Connection, load_mpi
+from matex_comm.runtime.failure.sentinel import Sentinel
 from matex_comm.runtime.reports import Whereabouts
-from matex_comm.runtime.sentinel import Sentinel
 
 _TICK, _ANSWER_SECONDS, _TAG = 0.1, 2.0, 1
-_RANK_0_HEAD_START = 2.0
-_EXIT_SECONDS = 4.0  # how long a rank that exits with a failure waits for the others to follow
+_BLOCKED_SECONDS = 0.3  # a rank that has waited this long for one that has failed goes no further
 _SUSPENDED_SECONDS = 2.0  # a tick this late means that the process was not running
+
+
+def grace_seconds() -> float:
+    """How long a rank waits for another to do what it has done itself."""
+    return settings.current().stall_warn or 60.0
 
 
 class Watchdog:
@@ -26,6 +33,7 @@ class Watchdog:
         self.chores: list[Callable[[], None]] = [sentinel.trim]  # run on every tick
         self.positions: dict[int, int] = {}  # collectives entered, as other ranks last told us
         self.ending = threading.Event()  # some rank has taken on the last word
+        self._failed = False
         self.status = ""  # what the script has passed to `sys.exit` or its kin, if a failure
         # Lower ranks speak first, and the others then keep quiet.
         self.deference = 0.5 * math.log2(self.world.rank + 1)
@@ -50,24 +58,30 @@ class Watchdog:
                 if rank != self.world.rank:
                     self._sends.append(self._control.isend(message, rank, _TAG))
 
-    def yield_to_lower_ranks(self) -> bool:
-        """After an exception, which most often all ranks share: whether another has reported it.
+    @property
+    def has_failed(self) -> bool:
+        return self._failed or self.ending.is_set()
 
-        Rank 0 saves after the others, so it is given time to finish a save that came first.
-        """
-        if self.world.rank == 0:
-            return self.ending.is_set()
+    def let_rank_0_finish(self) -> None:
+        """Wait until rank 0, which is behind, has failed too or can go no further by itself."""
+        self._failed = True
+        if self.world.rank == 0 or self._stop.is_set():
+            return
         self.tell([0], "position", sys.maxsize)  # this rank takes no more turns
-        deadline = time.monotonic() + (settings.current().stall_warn or 60.0)
-        pause = _RANK_0_HEAD_START / 2
-        while not self.ending.wait(pause + self.deference):
+        deadline = time.monotonic() + grace_seconds()
+        while time.monotonic() < deadline:
             self._answers.pop(0, None)
-            self.tell([0], "where?")
-            self.ending.wait(pause)
-            answer = self._answers.get(0)
-            if not (answer and answer.is_busy) or time.monotonic() > deadline:
-                break
-        return self.ending.is_set()
+            self.tell([0], "flush")
+            while 0 not in self._answers and time.monotonic() < deadline:
+                if self.ending.wait(_TICK / 2):
+                    return
+            if (answer := self._answers.get(0)) and answer.waited > _BLOCKED_SECONDS:
+                return
+
+    def yield_to_lower_ranks(self) -> bool:
+        """After an exception, which most often all ranks share: whether another has reported it."""
+        self.let_rank_0_finish()
+        return self.ending.wait(self.deference)
 
     def take_last_word(self, text: str) -> None:
         self.ending.set()
@@ -78,6 +92,7 @@ class Watchdog:
 
     def end_job(self, text: str) -> NoReturn:
         self.take_last_word(text)
+        _flush_files()
         self._sentinel.remove_scratch()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a line of its own
         self._control.Abort(1)
@@ -105,6 +120,13 @@ class Watchdog:
             if kind == "ending":
                 self._sentinel.hush()
                 self.ending.set()
+                if self._failed or _core.watched()[0]:
+                    _flush_files()
+            elif kind == "flush":
+                whereabouts = self._whereabouts()
+                if whereabouts.waited > _BLOCKED_SECONDS:
+                    _flush_files()
+                self.tell([rank], "where", whereabouts)
             elif kind == "where?":
                 self._last_inquiry = time.monotonic()
                 self.tell([rank], "where", self._whereabouts())
@@ -142,7 +164,8 @@ class Watchdog:
         elif waited:
             if self.status and what == reports.THE_END:
                 self._report_exit(waited)
-            self._report_stall(what, waited)
+            else:
+                self._report_stall(what, waited)
 
     def _report_fault(self, what: str, fault: str, code: int) -> None:
         if self._fault_seen < 0:
@@ -166,7 +189,7 @@ class Watchdog:
 
     def _report_exit(self, waited: float) -> None:
         since_inquiry = time.monotonic() - self._last_inquiry
-        if min(waited, since_inquiry) < _EXIT_SECONDS + self.deference:
+        if min(waited, since_inquiry) < grace_seconds() + self.deference:
             return
         answers = self._inquire()
         following = all(a.status or a.waiting_at or a.is_busy for a in answers.values())
@@ -197,3 +220,12 @@ class Watchdog:
         if overdue > abort:
             self.end_job(f"{text}Ending the job: MATEX_STALL_ABORT is {abort:g} s.")
         log.error(text)
+
+
+def _flush_files() -> None:
+    """Write out the buffers of a script that is blocked, and so will never close its files."""
+    buffered = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    for stream in [each for each in gc.get_objects() if type(each) in buffered]:
+        with contextlib.suppress(OSError, ValueError):
+            if stream.seekable() and stream.writable():  # a pipe might block
+                stream.flush()

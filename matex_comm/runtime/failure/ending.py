@@ -4,7 +4,6 @@ import atexit
 import dis
 import faulthandler
 import os
-import signal
 import sys
 import threading
 import time
@@ -16,10 +15,11 @@ from typing import Any
 from matex_comm.runtime import launcher, log, patching, reports, settings
 from matex_comm.runtime.connection import Connection, load_mpi
 from matex_comm.runtime.errors import MatexError
-from matex_comm.runtime.sentinel import Sentinel
-from matex_comm.runtime.watchdog import Watchdog
+from matex_comm.runtime.failure import crashes
+from matex_comm.runtime.failure.sentinel import Sentinel
+from matex_comm.runtime.failure.watchdog import Watchdog, grace_seconds
 
-_GRACE_SECONDS, _LEAST_EXIT_SECONDS = 6, 10
+_EXIT_SECONDS, _LEAST_EXIT_SECONDS = 6, 10
 _FINALIZE_OPTION = "MPI4PY_RC_FINALIZE"
 
 
@@ -44,6 +44,9 @@ class Ending:
         self._over = False
         self.steps: list[Callable[[], None]] = []  # run by all ranks at a clean end
         os.environ.pop(_FINALIZE_OPTION, None)  # it has been read, and is not for children
+        if self._world.rank:
+            faulthandler.disable()  # it goes first, and then calls the handlers that it found
+            crashes.hold(watchdog.let_rank_0_finish)
         faulthandler.enable(2)
         atexit.register(self._farewell)  # registered before the script's own, so run after them
         patching.wrap(sys, "excepthook", self._on_exception)
@@ -70,7 +73,8 @@ class Ending:
             return original(kind, error, trace)
         self._over = True
         if self._watchdog.yield_to_lower_ranks():
-            time.sleep(_GRACE_SECONDS)
+            if self._world.rank:  # its exit would kill the rank that is still at its exit handlers
+                time.sleep(grace_seconds() + _EXIT_SECONDS)
         elif isinstance(error, MatexError):
             own = [f for f in traceback.extract_tb(trace) if not reports.is_library(f.filename)]
             where = "".join(traceback.format_list(own[-1:]))
@@ -81,8 +85,9 @@ class Ending:
         # Python now flushes files and runs exit handlers, as it would alone; then MPI aborts.
         atexit.unregister(_finalize)
         load_mpi()._set_abort_status(130 if isinstance(error, KeyboardInterrupt) else 1)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_GRACE_SECONDS)
+        # Only what rank 0 writes is kept, unless the script knows its rank.
+        writes = self._world.rank == 0 or self._world.script_knows_rank
+        _exit_within(grace_seconds() if writes else _EXIT_SECONDS)
 
     def _on_exit(self, original: Any, status: object = None) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -102,6 +107,7 @@ class Ending:
             if os.getpid() == self._pid and self._watchdog.ending.is_set():
                 self._watchdog.stop()
                 self._sentinel.remove_scratch()
+                _exit_within(_EXIT_SECONDS)  # TensorFlow may wait for ever for a thread
                 sys.stderr.flush()
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a line of its own
             return
@@ -129,6 +135,12 @@ class Ending:
                 f"{self._world.name(odd)} exited with {statuses[odd]}, "
                 f"and rank 0 with {statuses[0]}."
             )
+
+
+def _exit_within(seconds: float) -> None:
+    """This timer needs neither the GIL nor a signal, whose name the launcher would report."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
 
 
 def _describe(status: object) -> str:

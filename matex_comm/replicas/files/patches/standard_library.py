@@ -5,23 +5,23 @@ import glob
 import inspect
 import os
 import pathlib
+import posix
 import shutil
-import subprocess
 import tempfile
 from functools import partial
 from typing import Any
 
 from matex_comm.runtime import patching
 
+from ..overlay import mode_of
+from ..routing import Router
 from .binding import Call, Function, Patched
-from .routing import Router
 
 # Calls that take one turn, since the number of changes within may differ between ranks.
 _COMPOSITES = {
     (os, "makedirs"): ((0, "name"),),
     (shutil, "rmtree"): ((0, "path"),),
     (shutil, "copytree"): ((1, "dst"),),
-    (shutil, "move"): ((0, "src"), (1, "dst")),
 }
 
 
@@ -31,14 +31,13 @@ def patches(router: Router) -> list[Patched]:
         for (module, name), slots in _COMPOSITES.items()
     ]
     made += [
+        Patched(shutil, "move", partial(_move, router)),
         Patched(tempfile, "mkdtemp", partial(_temporary, router, 2)),
         Patched(tempfile, "_mkstemp_inner", partial(_temporary, router, 0)),
         Patched(tempfile, "_get_default_tempdir", partial(_untouched, router)),
     ]
     if router.overlay:
-        os.mkdir(os.path.join(router.scratch, "tmp"))
-        made.append(Patched(os, "system", partial(_start_program, router)))
-        patching.wrap(subprocess.Popen, "__init__", partial(_start_program, router))
+        os.makedirs(os.path.join(router.scratch, "tmp"), exist_ok=True)
     return made
 
 
@@ -60,9 +59,26 @@ def _in_one_turn(
     router: Router, slots: Any, original: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     paths = Call(original, args, kwargs, *slots).paths
-    shared = any(router.is_shared(router.absolute(p, kwargs.get("dir_fd"))) for p in paths)
-    with router.turn() if shared and not router.is_direct() else contextlib.nullcontext():
+    names = [router.absolute(path, kwargs.get("dir_fd")) for path in paths]
+    shared = any(map(router.is_shared, names)) and not router.is_direct()
+    with router.turn(*names) if shared else contextlib.nullcontext():
         return original(*args, **kwargs)
+
+
+def _move(router: Router, original: Function, /, src: Any, dst: Any, *args: Any, **kw: Any) -> Any:
+    """Where a rename will do, it is a change of its own, which may need no copy."""
+    names = [router.absolute(path) for path in (src, dst)]
+    if all(map(router.is_shared, names)):
+        folders = (os.path.dirname(os.path.normpath(str(names[0]))), str(names[1]))
+        if len(set(map(_device, folders))) == 1:
+            return original(src, dst, *args, **kw)
+    return _in_one_turn(router, ((0, "src"), (1, "dst")), original, src, dst, *args, **kw)
+
+
+def _device(folder: str) -> int:
+    while not mode_of(folder):
+        folder = os.path.dirname(folder)
+    return posix.lstat(folder).st_dev
 
 
 def _untouched(router: Router, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,9 +104,3 @@ def _temporary(router: Router, index: int, original: Function, /, *args: Any, **
     if not router.overlay:
         router.temporary.add(os.path.abspath(os.fsdecode(made[1] if type(made) is tuple else made)))
     return made
-
-
-def _start_program(router: Router, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    if router.overlay:
-        router.overlay.sole_writer = False
-    return original(*args, **kwargs)

@@ -9,10 +9,10 @@ from typing import Any
 
 from matex_comm.runtime import patching
 
+from ..listing import Entries, Lister
+from ..overlay import Use
+from ..routing import Router, Target
 from .binding import Call, Function, Patched
-from .listing import Entries, Lister
-from .overlay import Use
-from .routing import Router, Target
 
 # Each function, and whether it follows a link unless told otherwise.
 _READS = {
@@ -51,6 +51,7 @@ _CAPABILITIES = (
     "supports_effective_ids",
 )
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_NEW = os.O_CREAT | os.O_TRUNC
 _UNNAMED = getattr(os, "O_TMPFILE", -1)
 
 
@@ -99,6 +100,11 @@ def _open_descriptor(
     *,
     dir_fd: int | None = None,
 ) -> int:
+    if flags & _NEW == _NEW and dir_fd is None:
+        made = router.create(path, flags, mode)
+        if made is not None:
+            return made
+
     def action(place: Any) -> int:
         descriptor: int = original(place, flags, mode, dir_fd=dir_fd)
         if place is not path and router.is_private_copy(place, router.absolute(path, dir_fd)):

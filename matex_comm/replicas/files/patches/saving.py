@@ -9,10 +9,9 @@ from typing import Any
 
 from matex_comm.runtime import patching, world
 
-from . import handover
-from . import tensorflow_names as names
+from .. import tensorflow_names as names
+from ..routing import Router
 from .binding import Call, Function, Patched, rebind
-from .routing import Router
 
 _KERAS = ("keras", "tf_keras", "tensorflow.keras", "__main__")
 
@@ -41,13 +40,14 @@ def load(router: Router, original: Function, /, *args: Any, **kwargs: Any) -> An
 
 
 def save(router: Router, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    with _patience(router), router.turn(), router.setting(saving=True):
+    with _patience(router), router.saving():
         return original(*args, **kwargs)
 
 
 def _save_file(router: Router, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    with router.replacing(Call(original, args, kwargs).argument(1, "filepath")):
-        return save(router, original, *args, **kwargs)
+    path = Call(original, args, kwargs).argument(1, "filepath")
+    with _patience(router), router.saving(), router.replacing(path):
+        return original(*args, **kwargs)
 
 
 def _fetch(router: Router, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -56,15 +56,21 @@ def _fetch(router: Router, original: Function, /, *args: Any, **kwargs: Any) -> 
         return original(*args, **kwargs)
 
 
+def _in_one_turn(router: Router, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    with _patience(router), router.turn(), router.setting(saving=True):
+        return original(*args, **kwargs)
+
+
 def _download(router: Router, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Rank 0 downloads. A rank that cannot see the result downloads for itself."""
     if router.knows_rank or router.thread.in_turn or not router.in_step:
-        return save(router, original, *args, **kwargs)  # the other ranks may not come here
+        return _in_one_turn(router, original, *args, **kwargs)  # the other ranks may not come here
     ranks, what = world.current(), "keras.utils.get_file"
     with ranks.patience():
         if router.overlay is None:
+            router.catch_up()
             try:
-                path = save(router, original, *args, **kwargs)
+                path = _in_one_turn(router, original, *args, **kwargs)
             except Exception:
                 ranks.broadcast(None, what)
                 raise
@@ -73,12 +79,10 @@ def _download(router: Router, original: Function, /, *args: Any, **kwargs: Any) 
             return path
         with router.turn():
             pass
-        if news := ranks.broadcast(None, what):
-            path, identity = news
-            if identity and identity == _identity(os.path.abspath(path)):
-                cache = os.path.dirname(os.path.abspath(path))
-                handover.catch_up(router.overlay, router.overlay.resolve(cache))
-                return path
+        news = ranks.broadcast(None, what)
+        router.catch_up()
+        if news and news[1] and news[1] == _identity(os.path.abspath(news[0])):
+            return news[0]
         with router.setting(in_turn=True), router.watching_space():
             return original(*args, **kwargs)
 

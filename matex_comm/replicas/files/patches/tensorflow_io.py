@@ -9,12 +9,12 @@ from typing import Any
 
 from matex_comm.runtime import patching
 
+from .. import tensorflow_names as names
+from ..listing import Lister
+from ..overlay import Use
+from ..routing import Router, Target
 from . import saving
-from . import tensorflow_names as names
 from .binding import Call, Function, Patched, rebind
-from .listing import Lister
-from .overlay import Use
-from .routing import Router, Target
 
 _LOCAL = b"file://"
 
@@ -55,6 +55,7 @@ class _Wrappers:
             yield module, name, partial(saving.save, self.router)
         for module, name in names.LOADS:
             yield module, name, partial(saving.load, self.router)
+        yield *names.PRINT_OP, self.print_op
         yield names.GFILE, names.GFILE_OPEN, self.open
         yield names.GFILE, names.GFILE_COPY, self.copy
         if self.router.overlay:
@@ -194,9 +195,23 @@ class _Wrappers:
         if not self.router.is_shared(self.router.absolute(_local(path))):
             return original(*args, **kwargs)
         with self.router.turn():
+            self._pin(path)
             if os.path.exists(os.fsdecode(_local(path)) + ".index"):
                 return call(self._locate(".index", path))
             return self._change(call, Target(path, Use.PREFIX))
+
+    def print_op(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """The op opens its file anew each time that it runs."""
+        call = Call(original, args, kwargs, (1, "output_stream"))
+        (stream,) = call.paths
+        if _local(stream) is stream or names.is_exporting():
+            return original(*args, **kwargs)
+        self._pin(stream)
+        return self._change(lambda place: call(f"file://{place}"), Target(stream, Use.UPDATE))
+
+    def _pin(self, path: Any) -> None:
+        if (overlay := self.router.overlay) and (name := self.router.absolute(_local(path))):
+            overlay.pin(overlay.resolve(name))
 
     def glob_op(self, original: Function, pattern: Any, name: str | None = None) -> Any:
         def match(patterns: list[bytes]) -> list[bytes]:

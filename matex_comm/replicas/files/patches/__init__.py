@@ -1,0 +1,1 @@
+"""The patches that send each library's file calls through the router."""

@@ -1,0 +1,1 @@
+"""Notices stalls, faults and deaths, and ends the job with one message."""
