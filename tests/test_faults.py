@@ -13,6 +13,7 @@ from programs.fault_jobs import Job, only_report, reports
 HOST = socket.gethostname()
 TWO_HOSTS = {"_MATEX_HOSTS": "a,b"}
 IMPATIENT = {"MATEX_STALL_WARN": "1", "MATEX_STALL_ABORT": "3"}
+SHORT_GRACE = {"MATEX_STALL_WARN": "2"}
 both_paths = pytest.mark.parametrize("env", [{}, TWO_HOSTS], ids=["one host", "two hosts"])
 CAUSES = {
     "exception": "ValueError: a bad batch",
@@ -70,7 +71,10 @@ def test_a_shared_exit_keeps_its_status_and_needs_no_report(job, how):
 
 
 def test_a_thread_does_not_keep_a_failed_job_alive(job):
-    assert "a bad batch" in only_report(job("fails_beside_a_thread").end())
+    result = job("fails_beside_a_thread", env=SHORT_GRACE).end()
+    assert "a bad batch" in reports(result)[0]
+    assert result.returncode != 0
+    assert "Alarm clock" not in result.stdout + result.stderr
 
 
 def test_rank_0_finishes_a_save_that_came_before_the_exception(job, tmp_path):
@@ -78,12 +82,18 @@ def test_rank_0_finishes_a_save_that_came_before_the_exception(job, tmp_path):
     assert (tmp_path / "saved").read_text() == "whole"
 
 
+@pytest.mark.parametrize("how", ["exception", "segfault"])
+def test_rank_0_loses_no_buffer_when_it_waits_for_a_failed_rank(job, tmp_path, how):
+    assert CAUSES[how] in only_report(job("fails_with_a_file_open", how).end())
+    assert (tmp_path / "log").read_text() == "unflushed"
+
+
 def test_rank_0_does_not_wait_for_a_failed_rank_to_save(job):
     assert "a bad batch" in only_report(job("fails_before_a_save").end(timeout=40))
 
 
 def test_a_failing_exit_does_not_wait_for_the_next_collective(job):
-    report = only_report(job("exits_while_the_others_work").end(timeout=40))
+    report = only_report(job("exits_while_the_others_work", env=SHORT_GRACE).end(timeout=40))
     assert f"rank 1 on {HOST} exited with status 3" in report
 
 

@@ -34,7 +34,9 @@ class Turns:
         self._heard: dict[int, Turn] = dict.fromkeys(peers, (0, 0))
         self._slowest: Turn = (0, 0)
         self._waiting: dict[int, bool] = {}
+        self._idle_at: Turn = (-1, 0)  # after which rank 0 last said that it waits
         self._asked = 0.0
+        self._words = array("q", bytes(32))
         self._sends: list[Any] = []
         self._receiving = threading.Lock()
         self._closed = threading.Event()
@@ -80,7 +82,7 @@ class Turns:
 
     def announce(self, note: Any) -> None:
         """On rank 0: its latest turn is over."""
-        self._say(self.turn, note)
+        self._say(self.turn, note=note)
 
     def await_rank_0(self) -> bool:
         """On another rank: whether rank 0 has come to the end of this rank's latest turn."""
@@ -89,6 +91,12 @@ class Turns:
         self._say(turn)
         return level
 
+    def await_idle_rank_0(self, enough: Callable[[], bool]) -> None:
+        """On another rank: wait until `enough()`, or until rank 0 needs this rank to go on."""
+        turn = max(self.turn, (_core.position(), 0))
+        self._wait((turn[0], _MEETING), turn, enough=lambda: enough() or self._idle_at >= turn)
+        self._say(turn)
+
     def meet(self) -> bool:
         """Whether all ranks have come to such a call, and may now enter a collective.
 
@@ -96,7 +104,7 @@ class Turns:
         """
         here = (_core.position(), _MEETING)
         if self.world.rank:
-            self._say(here, True)
+            self._say(here, waiting=True)
             in_time = self._wait((here[0], _REFUSED), here, patient=True)
             if self._watchdog.has_failed:
                 raise SystemExit(1)  # in an exit handler, which rank 0 runs too
@@ -125,7 +133,9 @@ class Turns:
     def _has_left(self, rank: int, turn: Turn) -> bool:
         return max(self._watchdog.positions.get(rank, 0), self._heard[rank][0]) > turn[0]
 
-    def _wait(self, turn: Turn, done: Turn, patient: bool = False) -> bool:
+    def _wait(
+        self, turn: Turn, done: Turn, patient: bool = False, enough: Callable[[], bool] = bool
+    ) -> bool:
         """Whether the peers came to `turn` in time. `done` is how far this rank has come."""
         # A script that knows its rank may have the others polling for the very file.
         limit = 2.0 if self.world.script_knows_rank and not patient else grace_seconds()
@@ -133,7 +143,7 @@ class Turns:
         while self.is_open:
             self._receive()
             behind = [r for r, t in self._heard.items() if t < turn and not self._has_left(r, turn)]
-            if not behind:
+            if not behind or enough():
                 self._receive()  # what a rank said before it left
                 return True
             waited = time.monotonic() - begin
@@ -143,7 +153,7 @@ class Turns:
                 self._ask(behind)
                 if not said:
                     said = True
-                    self._say(done, True if self.world.rank else None)
+                    self._say(done, waiting=True)
             time.sleep(min(max(waited / 8, 0.001), 0.01))
         return False
 
@@ -152,27 +162,27 @@ class Turns:
             self._asked = time.monotonic()
             self._watchdog.tell(ranks, "position?")
 
-    def _say(self, turn: Turn, more: Any = None) -> None:
-        """`more` is rank 0's note, or whether another rank now waits for rank 0."""
+    def _say(self, turn: Turn, waiting: bool = False, note: Any = None) -> None:
         if not self.is_open:
             return
         if len(self._sends) > 64:
             del self._sends[: next((i for i, s in enumerate(self._sends) if not s.Test()), None)]
         if self.world.rank:
-            words = array("q", (self.world.rank, *turn, bool(more)))
+            words = array("q", (self.world.rank, *turn, waiting))
             self._sends.append(self.control.Isend(words, 0, _TAG))
         else:
-            self._sends += [self.control.isend((turn, more), r, _TAG) for r in self._heard]
+            self._sends += [self.control.isend((turn, waiting, note), r, _TAG) for r in self._heard]
 
     def _receive(self) -> None:
         with self._receiving:
             if self.world.rank:
                 while message := self.control.improbe(0, _TAG):
-                    turn, note = message.recv()
+                    turn, waiting, note = message.recv()
+                    self._idle_at = turn if waiting else self._idle_at
                     self.note = note or self.note
                     self._heard[0] = max(turn, self._heard[0])
                 return
-            words = array("q", bytes(32))
+            words = self._words
             while message := self.control.Improbe(tag=_TAG):
                 message.Recv(words)
                 rank, position, place, waiting = words

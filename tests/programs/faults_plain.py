@@ -54,6 +54,12 @@ def fails_after_a_save():
     fail("exception")
 
 
+def fails_with_a_file_open(how):
+    with open("log", "w") as log:
+        log.write("unflushed")
+        one_fails(how, "first", 1)
+
+
 def fails_before_a_save():
     if LAST:
         fail("exception")

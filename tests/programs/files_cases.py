@@ -34,9 +34,6 @@ def attempt(function, *args, **kwargs):
 
 def engage():
     if "alone" in sys.argv:
-        from matex_comm.replicas.files import listing
-
-        listing.WAIT_SECONDS = 0
         files.install(1, Path(tempfile.mkdtemp(dir=REPORTS.parent)), contextlib.nullcontext)
     else:
         matex_comm.size()  # joins the other ranks, even where no start-up hook is installed

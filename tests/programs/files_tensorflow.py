@@ -101,6 +101,39 @@ def stored_datasets():
 
 
 @case
+def printed():
+    stream = f"file://{os.getcwd()}/old.txt"
+    tf.print("eager", output_stream=stream)
+    traced = tf.function(lambda: tf.print("graph", output_stream=stream))
+    traced(), traced()
+    return Path("old.txt").read_text()
+
+
+@case
+def snapshot():
+    rows = [items(tf.data.Dataset.range(4).snapshot("saved")) for _ in range(2)]
+    return rows, len(list(Path("saved").glob("*/*/*.shard"))) > 0, len(gfile.glob("saved/*/*"))
+
+
+@case
+def loaders_that_write():
+    def load(number):
+        with open(f"tree/{number}", "w") as stream:
+            stream.write("row")
+        return number
+
+    def keep(number):
+        np.save(f"tree/{number}.npy", number)
+
+    def both(number):
+        with tf.control_dependencies([tf.numpy_function(keep, [number], [])]):
+            return tf.identity(number)
+
+    first = tf.data.Dataset.range(4).map(lambda n: tf.numpy_function(load, [n], tf.int64))
+    return items(first), items(tf.data.Dataset.range(4).map(both)), sorted(os.listdir("tree"))
+
+
+@case
 def checkpoints():
     value = tf.Variable(0)
     checkpoint = tf.train.Checkpoint(value=value)

@@ -163,7 +163,7 @@ def _stand_in(initialize: Function, process: Any, options: dict[str, Any]) -> in
     pipe, null = subprocess.PIPE, subprocess.DEVNULL
     own = {name: options[name] for name in _PIPE_OPTIONS + _GROUP_OPTIONS if name in options}
     own |= {name: pipe if options.get(name) == pipe else null for name in _STREAMS}
-    if options.get("preexec_fn") in (os.setsid, os.setpgrp):  # or `killpg` would hit this rank
+    if options.get("preexec_fn"):  # most often `setsid`, without which `killpg` hits this rank
         own["start_new_session"] = True
     initialize(process, ["/bin/sh", "-c", _STAND_IN], **own | {"stdin": pipe})
     process.args, status = options["args"], os.dup(process.stdin.fileno())

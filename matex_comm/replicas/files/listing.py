@@ -4,7 +4,6 @@ import fnmatch
 import os
 import re
 import stat
-import time
 from collections.abc import Iterable, Iterator
 from os.path import join
 from typing import Any
@@ -12,8 +11,7 @@ from typing import Any
 from .overlay import BYPRODUCT, names_in
 from .routing import Router
 
-# How long, and how often in vain, a rank waits for rank 0 to make the files that it lists.
-WAIT_SECONDS = 2.0
+# How often a rank waits in vain for rank 0 to make the files that it lists.
 _MAX_VAIN_WAITS = 3
 _WILDCARD = re.compile(r"[*?\[\\]")
 
@@ -54,13 +52,12 @@ class Lister:
             and not (router.thread.in_turn or router.knows_rank or directory in self._unshared)
             and len(self._unshared) < _MAX_VAIN_WAITS
         )
-        deadline = time.monotonic() + WAIT_SECONDS
-        while not wanted.issubset(real := names_in(directory)):
-            if not may_wait or time.monotonic() > deadline:
-                if may_wait:
-                    self._unshared.add(directory)
-                return names
-            time.sleep(0.005)
+        if may_wait and router.turns and not wanted.issubset(names_in(directory)):
+            router.turns.await_idle_rank_0(lambda: wanted.issubset(names_in(directory)))
+        if not wanted.issubset(real := names_in(directory)):
+            if may_wait:
+                self._unshared.add(directory)
+            return names
         position = {name: index for index, name in enumerate(real)}
         return sorted(names, key=lambda name: position.get(name, len(real)))
 

@@ -126,10 +126,10 @@ class Overlay:
     def __init__(self, scratch: str, exempt: tuple[str, ...]) -> None:
         self.upper = join(scratch, "upper")
         self.hidden = join(scratch, "hidden")
-        self._spare = join(scratch, "spare")
+        self._spare, self._drafts = join(scratch, "spare"), join(scratch, "drafts")
         self._shared = share(join(scratch, "stamps"), _FIELDS)
         if not self._shared[_STARTED]:  # else this is a worker of the rank that made it
-            for place in (self.upper, self.hidden, self._spare):
+            for place in (self.upper, self.hidden, self._spare, self._drafts):
                 posix.mkdir(place, _MIRROR)
             self._shared[_STARTED] = posix.stat(self.hidden).st_ctime_ns
         self.started = self._shared[_STARTED]
@@ -143,7 +143,8 @@ class Overlay:
         self._stamp = 0  # each change to a directory or a link renews the shared one
         self._resolved: dict[str, str] = {}
         self._touched: dict[str, bool] = {}
-        self._filling: dict[str, str] = {}  # directories that are ready for new files
+        # Directories that are ready for new files, and whether they may have real ones.
+        self._filling: dict[str, tuple[str, bool]] = {}
 
     @property
     def empty(self) -> bool:
@@ -267,20 +268,20 @@ class Overlay:
     def place_for_new(self, name: str) -> str | None:
         """A short cut through `resolve` and `prepare`, for one more file in a directory."""
         head, _, tail = name.rpartition("/")
-        parent = self._filling.get(head)
-        if parent is None or self._stamp != self._shared[_STAMP]:
+        if head not in self._filling or self._stamp != self._shared[_STAMP]:
             return None
+        parent, mirrors = self._filling[head]
         path = f"{parent}/{tail}"
-        place = self.upper + path
-        taken = posix.access(path, 0, follow_symlinks=False)
-        return None if taken or posix.access(place, 0, follow_symlinks=False) else place
+        taken = mirrors and posix.access(path, os.F_OK, follow_symlinks=False)
+        return None if taken else self.upper + path
 
     def expect_more(self, name: str) -> None:
         """A new file of this name has been made, so its directory is staged and writable."""
         head = name.rpartition("/")[0]
         parent = self.resolve(head or "/")
-        if parent == normpath(head) and not self.passes(parent) and mode_of(self.upper + parent):
-            self._filling[head] = parent
+        mode = mode_of(self.upper + parent)
+        if mode and parent == normpath(head) and not self.passes(parent):
+            self._filling[head] = parent, is_mirror(mode) or not self.sole_writer
 
     def prepare(self, path: str, use: Use, undo: list[str]) -> str:
         """The place to change a path at. `undo` gains the files to remove if the change fails."""
@@ -372,7 +373,12 @@ class Overlay:
             with contextlib.suppress(FileExistsError):
                 posix.mkdir(place, _MIRROR)
         elif mode:
-            copy_entry(path, place, content and stat.S_ISREG(mode))
+            # Two workers may stage at once, and the later copy must not replace the earlier.
+            draft = join(self._drafts, f"{os.getpid()}-{threading.get_ident()}")
+            copy_entry(path, draft, content and stat.S_ISREG(mode))
+            with contextlib.suppress(FileExistsError):
+                posix.link(draft, place, follow_symlinks=False)
+            posix.unlink(draft)
         else:
             self._check_writable(dirname(path))
 

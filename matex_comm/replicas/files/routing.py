@@ -68,12 +68,12 @@ class Router:
         self.ledger = handover.Ledger()
         self.divided: set[CodeType] = set()  # functions that a rank may call for only some rows
         self._turn = turn or contextlib.nullcontext
-        self._turns = turn if isinstance(turn, Turns) else None
+        self.turns = turn if isinstance(turn, Turns) else None
         self._main = threading.main_thread().ident if turn else None
         self._tidy_after = (0.0, 0.0)  # between steps, and after a save
         os.register_at_fork(after_in_child=lambda: setattr(self, "_main", None))
-        if self._turns:
-            self.gate.connect(self._turns)
+        if self.turns:
+            self.gate.connect(self.turns)
 
     @property
     def knows_rank(self) -> bool:
@@ -206,10 +206,10 @@ class Router:
             return contextlib.nullcontext()
         if not self.in_step:
             return self._by_path(list(filter(None, names)))
-        if self._turns and self.thread.saving and destroys:
-            self._turns.await_end_of_block()
+        if self.turns and self.thread.saving and destroys:
+            self.turns.await_end_of_block()
             return contextlib.nullcontext()
-        if self._turns and self.overlay and self._turns.is_level:
+        if self.turns and self.overlay and self.turns.is_level:
             self._tidy()
         return self._turn()
 
@@ -236,7 +236,7 @@ class Router:
 
         No rank goes on before rank 0 is done, so that no later crash can cost the save.
         """
-        turns = self._turns
+        turns = self.turns
         if not (turns and self.in_step) or self.thread.saving or self.thread.in_turn:
             with self.setting(saving=True), self.watching_space():
                 yield
@@ -293,18 +293,17 @@ class Router:
         name = self.absolute(path)
         if name is None or not self.is_shared(name):
             return None
-        place = overlay.place_for_new(name) if overlay else path
-        if place is None or (overlay and self._turns and self._turns.is_level):
+        if overlay is None:
+            with self._turn():
+                return posix.open(path, flags, mode)
+        place = overlay.place_for_new(name)
+        if place is None or (self.turns and self.turns.is_level):
+            return None
+        try:
+            descriptor = posix.open(place, flags | os.O_EXCL, mode)
+        except OSError:
             return None
         with self._turn():
-            try:
-                descriptor = posix.open(place, flags, mode)
-            except OSError as error:
-                if overlay and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    raise self.no_space() from error
-                _rename(error, place, path)
-                raise
-        if overlay:
             self.descriptors.add(descriptor)
         return descriptor
 
@@ -315,7 +314,7 @@ class Router:
             return action(*(self.locate(t.path, False, t.dir_fd) for t in targets))
         if self.is_direct():
             return self._make(action, targets, names, direct=True)
-        turns, thread, use = self._turns, self.thread, targets[0].use
+        turns, thread, use = self.turns, self.thread, targets[0].use
         plain = self.in_step and not (thread.in_turn or thread.saving or self.knows_rank)
         if turns and plain and use in _SPELLED_OUT and all(map(self.is_shared, names)):
             return self._change_or_leave(turns, action, targets, names)
@@ -433,8 +432,8 @@ class Router:
             try:
                 yield
                 if self.thread.begun:
-                    if self._turns and self.in_step and not self.thread.in_turn:
-                        self._turns.await_end_of_block()
+                    if self.turns and self.in_step and not self.thread.in_turn:
+                        self.turns.await_end_of_block()
                     if mode:
                         posix.chmod(_stand_in(real), stat.S_IMODE(mode))
                     posix.rename(_stand_in(real), real)

@@ -15,6 +15,7 @@ _handlers: list[Any] = []  # C holds no reference
 def hold(wait: Callable[[], object]) -> None:
     """Call `wait` before this process dies of a fault, or of a signal that it sends to itself."""
     libc, pid = ctypes.CDLL(None), os.getpid()
+    stops = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
     libc.signal.argtypes = [ctypes.c_int, ctypes.c_void_p]
 
     def crash(number: int) -> None:
@@ -27,15 +28,12 @@ def hold(wait: Callable[[], object]) -> None:
             libc["raise"](number)
 
     def raise_signal(original: Any, number: int) -> None:
-        stops = number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-        fatal = number == signal.SIGKILL or (stops and signal.getsignal(number) == signal.SIG_DFL)
-        if fatal and os.getpid() == pid:
-            wait()
-        original(number)
+        return kill(lambda _, number: original(number), pid, number)
 
     def kill(original: Any, target: int, number: int) -> None:
-        if target == pid:
-            return raise_signal(lambda number: original(target, number), number)
+        own = target == pid and number in stops and os.getpid() == pid
+        if own and signal.getsignal(number) == signal.SIG_DFL:
+            wait()
         return original(target, number)
 
     _handlers.append(ctypes.CFUNCTYPE(None, ctypes.c_int)(crash))

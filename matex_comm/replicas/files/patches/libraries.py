@@ -18,7 +18,12 @@ from .binding import Call, Function, Patched, rebind
 # that is among the arguments.
 _PLAIN = {
     "cv2": (("imread", 0, "filename", "r"), ("imwrite", 0, "filename", "w")),
-    "pyarrow": (("memory_map", 0, "path", (1, "mode", "r")),),
+    "pyarrow": (
+        ("OSFile", 0, "path", (1, "mode", "r")),
+        ("input_stream", 0, "source", "r"),
+        ("memory_map", 0, "path", (1, "mode", "r")),
+        ("output_stream", 0, "source", "w"),
+    ),
     "pyarrow.csv": (("read_csv", 0, "input_file", "r"), ("write_csv", 1, "output_file", "w")),
     "pyarrow.dataset": (("dataset", 0, "source", "r"),),
     "pyarrow.feather": (("read_table", 0, "source", "r"), ("write_feather", 1, "dest", "w")),
@@ -52,7 +57,7 @@ def _patch_plain(router: Router, rows: Any, module: Any) -> None:
         if system is not None and type(system).__name__ != "LocalFileSystem":
             return original(*args, **kwargs)
         mode = call.argument(*mode) if isinstance(mode, tuple) else mode
-        if mode == "r":
+        if mode in ("r", "rb"):
             many = isinstance(path, list)
             return call(list(map(router.locate_tree, path)) if many else router.locate_tree(path))
         return _open_in_mode(router, call, path, mode)
@@ -60,8 +65,11 @@ def _patch_plain(router: Router, rows: Any, module: Any) -> None:
     functions = []
     for name, index, keyword, mode in rows:
         wrapper = partial(call_at, (index, keyword), mode)
-        if inspect.isclass(owner := getattr(module, name, None)):
+        owner = getattr(module, name, None)
+        if inspect.isclass(owner) and inspect.isfunction(owner.__init__):
             patching.wrap(owner, "__init__", wrapper)
+        elif inspect.isclass(owner):
+            _wrap_native_type(module, name, wrapper)
         elif owner:
             functions.append(Patched(module, name, wrapper))
     rebind(functions, (module.__name__.partition(".")[0], "__main__"))
@@ -122,9 +130,6 @@ def _names_other_files(h5py: Any, file: Any) -> bool:
 
 
 def _patch_netcdf(router: Router, netcdf: Any) -> None:
-    """Stand in for `Dataset`, a C type whose methods cannot be replaced."""
-    real = netcdf.Dataset
-
     def open_file(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(original, args, kwargs, (0, "filename"))
         if kwargs.get("memory") is not None:
@@ -133,26 +138,33 @@ def _patch_netcdf(router: Router, netcdf: Any) -> None:
         mode = "r" if in_memory else call.argument(1, "mode", "r")
         return _open_in_mode(router, call, call.paths[0], mode)
 
+    _wrap_native_type(netcdf, "Dataset", open_file)
+
+
+def _wrap_native_type(module: Any, name: str, wrapper: Function) -> None:
+    """Stand in for a C type, whose methods cannot be replaced."""
+    real = getattr(module, name)
+
     class StandIn(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if cls is dataset:
-                return open_file(real, *args, **kwargs)
+            if cls is stand_in:
+                return wrapper(real, *args, **kwargs)
             return super().__call__(*args, **kwargs)
 
         def __instancecheck__(cls, value: Any) -> bool:
-            return type.__instancecheck__(real if cls is dataset else cls, value)
+            return type.__instancecheck__(real if cls is stand_in else cls, value)
 
         def __subclasscheck__(cls, other: type) -> bool:
-            return type.__subclasscheck__(real if cls is dataset else cls, other)
+            return type.__subclasscheck__(real if cls is stand_in else cls, other)
 
     def initialize_subclass(self: Any, *args: Any, **kwargs: Any) -> None:
-        open_file(partial(real.__init__, self), *args, **kwargs)
+        wrapper(partial(real.__init__, self), *args, **kwargs)
 
-    members = {"__init__": initialize_subclass, "__module__": "netCDF4", "__doc__": real.__doc__}
-    dataset = StandIn("Dataset", (real,), members)
-    for module in (netcdf, sys.modules["__main__"]):
-        if vars(module).get("Dataset") is real:
-            patching.replace(module, "Dataset", dataset)
+    members = {"__module__": module.__name__, "__doc__": real.__doc__}
+    stand_in = StandIn(name, (real,), {"__init__": initialize_subclass, **members})
+    for holder in (module, sys.modules["__main__"]):
+        if vars(holder).get(name) is real:
+            patching.replace(holder, name, stand_in)
 
 
 def _patch_sqlite(router: Router, sqlite3: Any) -> None:
