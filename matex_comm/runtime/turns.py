@@ -14,6 +14,7 @@ Turn = tuple[int, int]  # the collectives before it, and its place since the las
 _TAG = 2
 _BLOCK = 1 << 24  # places that are set aside for one save
 _ARRIVED, _REFUSED, _MEETING = (sys.maxsize - n for n in (2, 1, 0))
+_BURST = 0.004  # seconds within which a rank's turns go to rank 0 as one
 _LONG = 0.02  # seconds after which a rank says that it waits
 
 
@@ -35,11 +36,13 @@ class Turns:
         self._slowest: Turn = (0, 0)
         self._waiting: dict[int, bool] = {}
         self._idle_at: Turn = (-1, 0)  # after which rank 0 last said that it waits
-        self._asked = 0.0
+        self._asked = self._said = 0.0
+        self._passed: Turn = (0, 0)
+        self._told: Turn = (0, 0)
         self._words = array("q", bytes(32))
         self._sends: list[Any] = []
-        self._receiving = threading.Lock()
-        self._closed = threading.Event()
+        self._lock = threading.RLock()
+        self._closed, self._wake = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="matex-turns", daemon=True)
         self._thread.start()
 
@@ -53,8 +56,14 @@ class Turns:
             self._wait(self.turn, (position, self.turn[1] - 1))
 
     def __exit__(self, *exception: object) -> None:
-        if self.world.rank:
+        if not self.world.rank:
+            return
+        if time.monotonic() - self._said > _BURST:
             self._say(self.turn)
+        else:  # the thread will speak for the whole burst
+            self._passed = self.turn
+            if not self._wake.is_set():
+                self._wake.set()
 
     @property
     def is_open(self) -> bool:
@@ -67,6 +76,7 @@ class Turns:
 
     def close(self) -> None:
         self._closed.set()
+        self._wake.set()
         self._thread.join()
         self._receive()
 
@@ -87,6 +97,7 @@ class Turns:
     def await_rank_0(self) -> bool:
         """On another rank: whether rank 0 has come to the end of this rank's latest turn."""
         turn = max(self.turn, (_core.position(), 0))
+        self._say(turn)
         level = self._wait(turn, turn)
         self._say(turn)
         return level
@@ -94,6 +105,7 @@ class Turns:
     def await_idle_rank_0(self, enough: Callable[[], bool]) -> None:
         """On another rank: wait until `enough()`, or until rank 0 needs this rank to go on."""
         turn = max(self.turn, (_core.position(), 0))
+        self._say(turn)
         self._wait((turn[0], _MEETING), turn, enough=lambda: enough() or self._idle_at >= turn)
         self._say(turn)
 
@@ -165,16 +177,17 @@ class Turns:
     def _say(self, turn: Turn, waiting: bool = False, note: Any = None) -> None:
         if not self.is_open:
             return
-        if len(self._sends) > 64:
-            del self._sends[: next((i for i, s in enumerate(self._sends) if not s.Test()), None)]
-        if self.world.rank:
-            words = array("q", (self.world.rank, *turn, waiting))
-            self._sends.append(self.control.Isend(words, 0, _TAG))
-        else:
-            self._sends += [self.control.isend((turn, waiting, note), r, _TAG) for r in self._heard]
+        with self._lock:
+            self._said, self._told = time.monotonic(), max(turn, self._told)
+            if self.world.rank:
+                words = array("q", (self.world.rank, *turn, waiting))
+                self._sends.append(self.control.Isend(words, 0, _TAG))
+            else:
+                message = (turn, waiting, note)
+                self._sends += [self.control.isend(message, rank, _TAG) for rank in self._heard]
 
     def _receive(self) -> None:
-        with self._receiving:
+        with self._lock:
             if self.world.rank:
                 while message := self.control.improbe(0, _TAG):
                     turn, waiting, note = message.recv()
@@ -192,8 +205,14 @@ class Turns:
 
     def _run(self) -> None:
         worked = 0.0
-        while not self._closed.wait(min(max((time.monotonic() - worked) / 16, 0.002), 0.1)):
+        while not self._closed.is_set():
+            if self._wake.wait(min(max((time.monotonic() - worked) / 16, 0.002), 0.1)):
+                self._closed.wait(_BURST)
+                self._wake.clear()
+            with self._lock:
+                if self._passed > self._told:
+                    self._say(self._passed)
+                self._sends = [request for request in self._sends if not request.Test()]
             self._receive()
-            for errand in self.errands:
-                if errand():
-                    worked = time.monotonic()
+            if sum(errand() for errand in self.errands) or self._sends:
+                worked = time.monotonic()

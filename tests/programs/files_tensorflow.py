@@ -104,7 +104,11 @@ def stored_datasets():
 def printed():
     stream = f"file://{os.getcwd()}/old.txt"
     tf.print("eager", output_stream=stream)
-    traced = tf.function(lambda: tf.print("graph", output_stream=stream))
+
+    @tf.function
+    def traced():
+        tf.print("graph", output_stream=stream)
+
     traced(), traced()
     return Path("old.txt").read_text()
 

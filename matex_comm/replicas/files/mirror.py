@@ -61,8 +61,8 @@ class Mirror:
             handover.follow(overlay, self._in_use)
         if not self._roots:
             return
-        batches = self._batches()
-        while batch := self._ranks.broadcast(overlay or next(batches, None), _WHAT):
+        batches = iter(()) if overlay else self._batches()
+        while batch := self._ranks.broadcast(next(batches, None), _WHAT):
             for path, *change in batch if overlay else ():
                 root = max(filter((path + "/").startswith, self._names), key=len)
                 if mine := self._names[root]:
