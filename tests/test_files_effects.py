@@ -13,6 +13,7 @@ import h5py
 import pytest
 from launch import launcher, run, run_source
 from test_files import PROGRAMS, cases
+from test_files_generated import in_folders
 
 PROGRAM = "files_effects.py"
 WAYS = {"serial": "a", "shared": "aa", "separate": "ab"}
@@ -66,11 +67,10 @@ def outcome(tmp_path_factory, server):
             populate(top / folder)
         (top / "input").write_text('name\n{"rate": 0.1}\n' + "row\n" * 5000)
         command = [sys.executable, PROGRAMS / PROGRAM, top / "reports", server.url, way]
-        if way != "serial":
-            parts = ([":", "-n", 1, "-wdir", top / folder, *command] for folder in folders)
-            command = [launcher(1)[0], *sum(parts, [])[1:]]
+        command = in_folders(top, folders, command)
         env = {"TMPDIR": str(top / "scratch"), "no_proxy": "127.0.0.1"}
         env |= {"MATEX_STALL_WARN": "2", "MATEX_LOG": "error"}
+        env["PAUSE"] = "2.5" if way == "shared" else "0"
         result = run(["sh", "-c", '"$@" < ../input', "sh", *command], top / "a", env, 120, False)
         seen = [json.loads(path.read_text()) for path in (top / "reports").iterdir()]
         disk = {

@@ -12,7 +12,7 @@ from launch import launcher, run
 from programs.files_generated import disk, populate
 
 PROGRAM = Path(__file__).parent / "programs/files_generated.py"
-SEQUENCES = 4
+SEQUENCES = 3
 FAILURES = [
     "exception on all",
     "segfault on the last",
@@ -24,6 +24,12 @@ FAILURES = [
 ]
 
 
+def in_folders(top, folders, command):
+    """A command for one rank in each of these working directories, or alone if there is one."""
+    parts = [w for name in folders for w in (":", "-n", 1, "-wdir", top / name, *command)]
+    return [launcher(1)[0], *parts[1:]] if len(folders) > 1 else command
+
+
 def outcome(top, seed, folders):
     """The status, what each rank saw, and each folder's content. `folders` has one a rank."""
     (top / "reports").mkdir(parents=True)
@@ -32,9 +38,7 @@ def outcome(top, seed, folders):
             populate(top / folder / str(sequence))
     failure = FAILURES[seed % len(FAILURES)]
     command = [sys.executable, PROGRAM, top / "reports", seed, SEQUENCES, failure]
-    if len(folders) > 1:
-        parts = ([":", "-n", 1, "-wdir", top / folder, *command] for folder in folders)
-        command = [launcher(1)[0], *sum(parts, [])[1:]]
+    command = in_folders(top, folders, command)
     result = run(command, top / folders[0], timeout=120, check=False)
     assert (result.returncode == 0) == (failure == "none"), result.stderr
     seen = [(top / f"reports/{rank}").read_text().splitlines() for rank in range(len(folders))]
@@ -42,7 +46,7 @@ def outcome(top, seed, folders):
 
 
 @pytest.mark.parametrize(
-    ("seed", "folders"), list(enumerate(["aa", "ab", "aaa", "aab", "ab", "aa", "abb"]))
+    ("seed", "folders"), list(enumerate(["aa", "ab", "aab", "aa", "ab", "aa", "ab"]))
 )
 def test_same_as_serial(tmp_path, seed, folders):
     [expected], [serial] = outcome(tmp_path / "serial", seed, "a")

@@ -14,6 +14,7 @@ Turn = tuple[int, int]  # the collectives before it, and its place since the las
 _TAG = 2
 _BLOCK = 1 << 24  # places that are set aside for one save
 _ARRIVED, _REFUSED, _MEETING = (sys.maxsize - n for n in (2, 1, 0))
+_DOOMED = True  # rank 0's note when it will not meet because some rank has failed
 _BURST = 0.004  # seconds within which a rank's turns go to rank 0 as one
 _LONG = 0.02  # seconds after which a rank says that it waits
 
@@ -118,13 +119,16 @@ class Turns:
         if self.world.rank:
             self._say(here, waiting=True)
             in_time = self._wait((here[0], _REFUSED), here, patient=True)
-            if self._watchdog.has_failed:
-                raise SystemExit(1)  # in an exit handler, which rank 0 runs too
+            if self.note is _DOOMED:
+                self._watchdog.ending.wait(2 * grace_seconds())
+            if self.note is _DOOMED or self._watchdog.has_failed:
+                raise SystemExit(1)  # the job is failing, and rank 0 makes the call by itself
             return self.is_open and (self._heard[0] == here or not in_time)
         self._wait(here, (here[0], _ARRIVED), patient=True)
         gone = any(turn != here and self._has_left(r, here) for r, turn in self._heard.items())
         met = self.is_open and not gone
-        self._say(here if met else (here[0], _REFUSED))
+        doomed = not met and sys.maxsize in self._watchdog.positions.values()
+        self._say(here if met else (here[0], _REFUSED), note=doomed and _DOOMED)
         return met
 
     def others_wait(self, ask: bool) -> bool:

@@ -17,7 +17,7 @@ _MUTATING = re.compile(
     r"|read\w*|write\w*|seek|fill)$"
 )
 _WRITING = re.compile(
-    r"(?i)^(im)?(save|write|dump)|^to_(csv|json|pickle|parquet|feather|hdf|excel|netcdf|sql)$"
+    r"(?i)^(im)?(save|write)|^dump$|^to_(csv|json|pickle|parquet|feather|hdf|excel|netcdf|sql)$"
     r"|^(tofile|mkdir|makedirs|touch|unlink|rename|rmtree|copy(2|file|tree)|symlink|extractall"
     r"|urlretrieve|shutil|subprocess|system|popen|sqlite3|logging|print)$"
 )

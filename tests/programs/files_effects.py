@@ -70,7 +70,7 @@ def pipes():
 
 @case
 def slow_command():
-    return os.system("sleep 2.5; echo done > late"), Path("late").read_text()
+    return os.system("sleep ${PAUSE:-0}; echo done > late"), Path("late").read_text()
 
 
 @case

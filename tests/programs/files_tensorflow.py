@@ -101,6 +101,16 @@ def stored_datasets():
 
 
 @case
+def read_long_after():
+    """A dataset opens its file at each pass, when this rank may have dropped its other copies."""
+    Path("lines.txt").write_text("one\ntwo\n")
+    lines = tf.data.TextLineDataset("lines.txt")
+    if "alone" not in sys.argv:
+        os.system("echo three >> lines.txt")
+    return items(lines)[:2]
+
+
+@case
 def printed():
     stream = f"file://{os.getcwd()}/old.txt"
     tf.print("eager", output_stream=stream)

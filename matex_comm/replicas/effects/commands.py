@@ -29,11 +29,11 @@ _STAND_IN = 'read s || exit 1; ulimit -c 0; [ "$s" -lt 0 ] && kill "$s" $$; exit
 _STREAMS = ("stdin", "stdout", "stderr")
 _PIPE_OPTIONS = ("bufsize", "text", "universal_newlines", "encoding", "errors")
 _GROUP_OPTIONS = ("start_new_session", "process_group")
-_GO_BETWEENS = ("subprocess", "os", "matex_comm", "contextlib")
-# These start their own workers, ask about their host, or draw into temporary files.
+_GO_BETWEENS = re.compile(r"(subprocess|os|matex_comm|contextlib|tensorflow\.python\.autograph)\b")
+# These ask about their own host, or draw into temporary files.
 _PRIVATE = re.compile(
-    r"(platform|ctypes|uuid|multiprocessing|joblib|loky|numpy|scipy|sklearn|psutil|cpuinfo|pydot"
-    r"|tensorflow|keras|tf_keras|PIL|matplotlib(?!\.animation))\b"
+    r"(platform|ctypes|uuid|numpy\.testing|psutil|cpuinfo|(joblib\.externals\.)?loky\.backend"
+    r"|pydot\w*|PIL|matplotlib(?!\.animation))\b"
 )
 _WORDS = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s'";|&<>()=`]+)""")
 _RUN = "_matex_run"
@@ -64,7 +64,7 @@ def _meet(once: Once, blocks: bool) -> bool:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     for depth, frame in enumerate(frames):
         module = str(frame.f_globals.get("__name__"))
-        if module.partition(".")[0] in _GO_BETWEENS:
+        if _GO_BETWEENS.match(module):
             blocks |= module == "subprocess" and frame.f_code.co_name in ("run", "call")
         elif not reports.is_library(frame.f_code.co_filename) or module == "__main__":
             break

@@ -69,8 +69,10 @@ class Once:
         return self.share(action, what, mirror.update)
 
     def _say(self, text: str) -> None:
-        if (line := reports.script_line()) not in self._said:
-            self._said.add(line)
+        line = reports.script_line()
+        # A library's own thread has no line, and is given whichever the script is at.
+        if line not in self._said and (self.router.in_step or text not in self._said):
+            self._said |= {line, text}
             log.error(f"{line}: {text}")
 
 

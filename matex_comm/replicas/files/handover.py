@@ -15,6 +15,7 @@ from io import FileIO
 from os.path import dirname, join
 
 from .overlay import (
+    BYPRODUCT,
     Overlay,
     Use,
     copy_entry,
@@ -57,26 +58,29 @@ def catch_up(overlay: Overlay, spare: Callable[[str], bool] | None = None) -> di
     def visit(path: str, moved: bool) -> None:
         """What rank 0 has moved with its directory bears no mark of that."""
         place, real = overlay.upper + path, signature(path)
-        if not real or overlay.is_hidden(path) or (spare and spare(path)):
+        if not real or overlay.is_hidden(path) or (spare and spare(path)) or path.endswith("_temp"):
             return
         own, moved = signature(place), moved or path in replaced
         if not own or stat.S_IFMT(own[0]) != stat.S_IFMT(real[0]):
             return
         new = moved or real[-1] >= overlay.started
         if stat.S_ISDIR(own[0]):
+            names = names_in(place)
             if new and not is_mirror(own[0]):
-                overlay.make_mirror(path)
-            for name in names_in(place):
+                if spare and any(not BYPRODUCT.search(n) for n in {*names_in(path)} - {*names}):
+                    # Rank 0 has names of its own here, which a merged listing would add.
+                    names = [n for n in names if stat.S_ISDIR(mode_of(join(place, n)))]
+                else:
+                    overlay.make_mirror(path)
+            for name in names:
                 visit(join(path, name), moved)
         elif new and not (spare and (own[1] != real[1] or path in overlay.updated)):
-            if (
-                place in held
-                or path.startswith(overlay.pinned)
-                or (stat.S_ISREG(own[0]) and _is_open(place))
-            ):
-                in_use[path] = real
-            else:
-                posix.unlink(place)
+            with overlay.dropping:
+                needed = place in held or path in overlay.lent or path.startswith(overlay.pinned)
+                if needed or (stat.S_ISREG(own[0]) and _is_open(place)):
+                    in_use[path] = real
+                else:
+                    posix.unlink(place)
 
     visit("/", False)
     overlay.changed()

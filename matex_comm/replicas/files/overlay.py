@@ -135,6 +135,8 @@ class Overlay:
         self.started = self._shared[_STARTED]
         # How the paths begin that native code will open again by their place, and so must stay.
         self.pinned: tuple[str, ...] = ()
+        self.lent: set[str] = set()  # the same for single files, of which there may be many
+        self.dropping = threading.Lock()  # held from a look at those two to the removal of a copy
         self.updated: set[str] = set()  # would be copied again if their copies were dropped
         # Until a writer that we do not see may be at work, a directory that the script made and
         # filled lists only this rank's entries, and so none of the random names that rank 0 chose.
@@ -158,8 +160,13 @@ class Overlay:
         self._shared[_STAMP] = int.from_bytes(os.urandom(7), "little") + 1
 
     def pin(self, path: str) -> None:
-        if path not in self.pinned:
-            self.pinned += (path,)
+        with self.dropping:
+            if path not in self.pinned:
+                self.pinned += (path,)
+
+    def lend(self, path: str) -> None:
+        with self.dropping:
+            self.lent.add(path)
 
     def passes(self, path: str) -> bool:
         return (path + "/").startswith(self._exempt)
@@ -344,6 +351,9 @@ class Overlay:
     def view(self, path: str) -> str:
         """A place where native code that walks a directory finds what this view has there."""
         place = self.find(path)
+        if place != path:
+            self.lend(path)
+            place = self.find(path)
         if not stat.S_ISDIR(mode_of(place)) or not self.touches(path):
             return place
         view = join(dirname(self.upper), "views", hashlib.sha256(os.fsencode(path)).hexdigest())

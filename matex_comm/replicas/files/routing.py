@@ -189,6 +189,11 @@ class Router:
         try:
             return action(place)
         except Exception as error:
+            if isinstance(error, FileNotFoundError) and self.overlay and place is not path:
+                # The main thread may just have dropped this copy for the real file.
+                name = self.overlay.public(os.fsdecode(place))
+                if name != os.fsdecode(place) and self.overlay.find(normpath(name)) == name:
+                    return self.read(action, path, _like(path, name))
             if place is not path:
                 _rename(error, place, path)
             raise
@@ -209,7 +214,7 @@ class Router:
         if self.turns and self.thread.saving and destroys:
             self.turns.await_end_of_block()
             return contextlib.nullcontext()
-        if self.turns and self.overlay and self.turns.is_level:
+        if self.turns and self.overlay and self.turns.is_level and not self.thread.saving:
             self._tidy()
         return self._turn()
 

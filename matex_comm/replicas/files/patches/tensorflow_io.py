@@ -67,9 +67,14 @@ class _Wrappers:
             yield names.GFILE, names.GFILE_GLOB, self.glob
             yield *names.GLOB_OP, self.glob_op
 
-    def _locate(self, marker: str, path: Any) -> Any:
-        local = _local(path)
-        place = self.router.locate_by(local, marker) if marker else self.router.locate(local)
+    def _locate(self, marker: str, path: Any, keep: bool = False) -> Any:
+        """With `keep` or a marker, the copy stays, as TensorFlow may open it much later."""
+        local, router = _local(path), self.router
+        place = router.locate_by(local, marker) if marker else router.locate(local)
+        if place is not local and router.overlay and (keep or marker):
+            name = router.overlay.public(os.fsdecode(place))
+            (router.overlay.pin if marker else router.overlay.lend)(name)
+            place = router.locate_by(local, marker) if marker else router.locate(local)
         return path if place is local else place
 
     def _change(self, action: Function, *targets: Target) -> Any:
@@ -145,7 +150,7 @@ class _Wrappers:
         self, slot: Any, marker: str, original: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
         def locate(paths: list[bytes]) -> list[bytes]:
-            return [self._locate(marker, path) for path in paths]
+            return [self._locate(marker, path, keep=True) for path in paths]
 
         call, overlay = Call(original, args, kwargs, slot), self.router.overlay
         (value,) = call.paths
