@@ -86,6 +86,14 @@ def names_that_differ_between_ranks():
 
 
 @case
+def copies_that_changed_nothing():
+    open("old.txt", "a").close()
+    attempt(os.rename, "tree", "old.txt")
+    os.system("echo new > old.txt; rmdir tree")
+    return Path("old.txt").read_text(), os.listdir()
+
+
+@case
 def a_removed_tree_is_filled_again():
     shutil.rmtree("tree")
     os.system("mkdir tree; for n in $(seq 200); do echo $n > tree/$n; done")

@@ -102,6 +102,7 @@ def draw(draws, step):
         (Path(x).write_text, text),
         (Path(y).write_text, text),
         (append, x, text),
+        (append, y, ""),
         (os.remove, x),
         (os.replace, x, y),
         (os.rename, p, q),

@@ -41,17 +41,21 @@ def _below(root: str, top: str) -> Iterator[tuple[str, int]]:
         yield top, mode
 
 
-def catch_up(overlay: Overlay, spare: Callable[[str], bool] | None = None) -> dict[str, Signature]:
+def catch_up(
+    overlay: Overlay, spare: Callable[[str], bool] | None = None, shared: tuple[str, ...] = ()
+) -> dict[str, Signature]:
     """Show what rank 0 has written in place of this rank's copies, and return those still in use.
 
     Rank 0 must have made every change that this rank has. On a host that does not share its file
     system nothing real is new, and the copies stay. So does what the script has given a name of
     this rank's own. With `spare`, those paths stay too, and so does any copy that is in doubt.
+    Paths that begin with one of `shared` are known to be rank 0's too, new or not.
     """
     replaced, in_use, held = set(), {}, set(map(_link, names_in("/proc/self/fd")))
     for path, mode in list(_below(overlay.hidden, "/")):
         stays = path.startswith(overlay.pinned) or (spare and spare(path))
-        if stat.S_ISREG(mode) and not stays and (overlay.is_new(path) or not mode_of(path)):
+        settled = (path + "/").startswith(shared) or overlay.is_new(path) or not mode_of(path)
+        if stat.S_ISREG(mode) and settled and not stays:
             posix.unlink(overlay.hidden + path)
             replaced.add(path)
 
@@ -63,7 +67,7 @@ def catch_up(overlay: Overlay, spare: Callable[[str], bool] | None = None) -> di
         own, moved = signature(place), moved or path in replaced
         if not own or stat.S_IFMT(own[0]) != stat.S_IFMT(real[0]):
             return
-        new = moved or real[-1] >= overlay.started
+        new = moved or real[-1] >= overlay.started or (path + "/").startswith(shared)
         if stat.S_ISDIR(own[0]):
             names = names_in(place)
             if new and not is_mirror(own[0]):

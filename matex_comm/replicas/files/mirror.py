@@ -39,22 +39,24 @@ class Mirror:
         self._router, self._ranks = router, world.current()
         self._in_use: State = {}
         own = [_root(router, name) for name in [".", *names]]
-        self.catch_up()
         first, *others = everyone = self._ranks.allgather([(r, _identity(r)) for r in own], _WHAT)
         # Rank 0's name for each place, with this rank's where that leads to other files.
         self._names = {
             theirs: mine if identity != same else None
             for (theirs, same), (mine, identity) in zip(first, everyone[router.rank])
         }
+        self._shared = tuple(root for root, mine in self._names.items() if not mine)
+        self.catch_up()
         self._roots = {a[0] for roots in others for a, b in zip(first, roots) if a[1] != b[1]}
         self._before: State = {}
         if self._roots and not router.rank:
             self._before = self._scan()
             time.sleep(_CLOCK_TICK)
+        self._ranks.numbers(0, _WHAT)
 
     def catch_up(self) -> None:
         """Drop the copies that rank 0 has too. It must have made all of this rank's changes."""
-        self._in_use = {**self._router.catch_up(), **self._in_use}
+        self._in_use = {**self._router.catch_up(self._shared), **self._in_use}
 
     def update(self) -> None:
         if overlay := self._router.overlay:

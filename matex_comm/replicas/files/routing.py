@@ -266,13 +266,13 @@ class Router:
             after = time.monotonic() + cost / _TIDY_SHARE
             self._tidy_after = (after + _TIDY_SECONDS, after)
 
-    def catch_up(self) -> dict[str, handover.Signature]:
+    def catch_up(self, shared: tuple[str, ...] = ()) -> dict[str, handover.Signature]:
         """All ranks are at this call, and what rank 0 has written now takes the place of copies."""
         self.gate.shared[EPOCH] += 1
         if self.overlay is None or self.overlay.empty:
             return {}
         self.overlay.sole_writer = False
-        in_use = handover.catch_up(self.overlay)
+        in_use = handover.catch_up(self.overlay, shared=shared)
         with contextlib.suppress(OSError):
             os.chdir(self.cwd())  # into the real twin of a directory that the script made
         return in_use
