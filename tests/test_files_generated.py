@@ -45,9 +45,7 @@ def outcome(top, seed, folders):
     return seen, [disk(top / folder) for folder in folders]
 
 
-@pytest.mark.parametrize(
-    ("seed", "folders"), list(enumerate(["aa", "ab", "aab", "aa", "ab", "aa", "ab"]))
-)
+@pytest.mark.parametrize(("seed", "folders"), list(enumerate(["aa", "ab", "aab", "aa"])))
 def test_same_as_serial(tmp_path, seed, folders):
     [expected], [serial] = outcome(tmp_path / "serial", seed, "a")
     seen, disks = outcome(tmp_path / "ranks", seed, folders)

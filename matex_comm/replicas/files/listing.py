@@ -49,6 +49,7 @@ class Lister:
             return names
         may_wait = (
             router.in_step
+            and not router.thread.saving  # rank 0 then waits for this rank's save to end
             and not (router.thread.in_turn or router.knows_rank or directory in self._unshared)
             and len(self._unshared) < _MAX_VAIN_WAITS
         )
