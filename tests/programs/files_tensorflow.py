@@ -101,6 +101,53 @@ def stored_datasets():
 
 
 @case
+def read_long_after():
+    """A dataset opens its file at each pass, when this rank may have dropped its other copies."""
+    Path("lines.txt").write_text("one\ntwo\n")
+    lines = tf.data.TextLineDataset("lines.txt")
+    if "alone" not in sys.argv:
+        os.system("echo three >> lines.txt")
+    return items(lines)[:2]
+
+
+@case
+def printed():
+    stream = f"file://{os.getcwd()}/old.txt"
+    tf.print("eager", output_stream=stream)
+
+    @tf.function
+    def traced():
+        tf.print("graph", output_stream=stream)
+
+    traced(), traced()
+    return Path("old.txt").read_text()
+
+
+@case
+def snapshot():
+    rows = [items(tf.data.Dataset.range(4).snapshot("saved")) for _ in range(2)]
+    return rows, len(list(Path("saved").glob("*/*/*.shard"))) > 0, len(gfile.glob("saved/*/*"))
+
+
+@case
+def loaders_that_write():
+    def load(number):
+        with open(f"tree/{number}", "w") as stream:
+            stream.write("row")
+        return number
+
+    def keep(number):
+        np.save(f"tree/{number}.npy", number)
+
+    def both(number):
+        with tf.control_dependencies([tf.numpy_function(keep, [number], [])]):
+            return tf.identity(number)
+
+    first = tf.data.Dataset.range(4).map(lambda n: tf.numpy_function(load, [n], tf.int64))
+    return items(first), items(tf.data.Dataset.range(4).map(both)), sorted(os.listdir("tree"))
+
+
+@case
 def checkpoints():
     value = tf.Variable(0)
     checkpoint = tf.train.Checkpoint(value=value)

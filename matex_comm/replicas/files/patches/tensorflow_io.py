@@ -9,12 +9,12 @@ from typing import Any
 
 from matex_comm.runtime import patching
 
+from .. import tensorflow_names as names
+from ..listing import Lister
+from ..overlay import Use
+from ..routing import Router, Target
 from . import saving
-from . import tensorflow_names as names
 from .binding import Call, Function, Patched, rebind
-from .listing import Lister
-from .overlay import Use
-from .routing import Router, Target
 
 _LOCAL = b"file://"
 
@@ -55,6 +55,7 @@ class _Wrappers:
             yield module, name, partial(saving.save, self.router)
         for module, name in names.LOADS:
             yield module, name, partial(saving.load, self.router)
+        yield *names.PRINT_OP, self.print_op
         yield names.GFILE, names.GFILE_OPEN, self.open
         yield names.GFILE, names.GFILE_COPY, self.copy
         if self.router.overlay:
@@ -66,9 +67,14 @@ class _Wrappers:
             yield names.GFILE, names.GFILE_GLOB, self.glob
             yield *names.GLOB_OP, self.glob_op
 
-    def _locate(self, marker: str, path: Any) -> Any:
-        local = _local(path)
-        place = self.router.locate_by(local, marker) if marker else self.router.locate(local)
+    def _locate(self, marker: str, path: Any, keep: bool = False) -> Any:
+        """With `keep` or a marker, the copy stays, as TensorFlow may open it much later."""
+        local, router = _local(path), self.router
+        place = router.locate_by(local, marker) if marker else router.locate(local)
+        if place is not local and router.overlay and (keep or marker):
+            name = router.overlay.public(os.fsdecode(place))
+            (router.overlay.pin if marker else router.overlay.lend)(name)
+            place = router.locate_by(local, marker) if marker else router.locate(local)
         return path if place is local else place
 
     def _change(self, action: Function, *targets: Target) -> Any:
@@ -144,7 +150,7 @@ class _Wrappers:
         self, slot: Any, marker: str, original: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
         def locate(paths: list[bytes]) -> list[bytes]:
-            return [self._locate(marker, path) for path in paths]
+            return [self._locate(marker, path, keep=True) for path in paths]
 
         call, overlay = Call(original, args, kwargs, slot), self.router.overlay
         (value,) = call.paths
@@ -194,9 +200,23 @@ class _Wrappers:
         if not self.router.is_shared(self.router.absolute(_local(path))):
             return original(*args, **kwargs)
         with self.router.turn():
+            self._pin(path)
             if os.path.exists(os.fsdecode(_local(path)) + ".index"):
                 return call(self._locate(".index", path))
             return self._change(call, Target(path, Use.PREFIX))
+
+    def print_op(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """The op opens its file anew each time that it runs."""
+        call = Call(original, args, kwargs, (1, "output_stream"))
+        (stream,) = call.paths
+        if _local(stream) is stream or names.is_exporting():
+            return original(*args, **kwargs)
+        self._pin(stream)
+        return self._change(lambda place: call(f"file://{place}"), Target(stream, Use.UPDATE))
+
+    def _pin(self, path: Any) -> None:
+        if (overlay := self.router.overlay) and (name := self.router.absolute(_local(path))):
+            overlay.pin(overlay.resolve(name))
 
     def glob_op(self, original: Function, pattern: Any, name: str | None = None) -> Any:
         def match(patterns: list[bytes]) -> list[bytes]:
