@@ -115,8 +115,8 @@ def _open(graph: Graph, call: Node, callee: Any, library: Library, compiled: boo
     else:
         outputs = [ir.Builder(graph)("Identity", value) for value in call.inputs]
         ends = [value.node for value in outputs]
-        for node in ends:
-            node.control += begin
+        for node, value in zip(ends, call.inputs):
+            node.control, node.traced = list(begin), [value.traced_shape()].__getitem__
     call.op, call.inputs, call.attrs, call.stateful = "NoOp", [], {}, False
     call.control, call.outputs = begin + ends, []
     return outputs
