@@ -105,8 +105,9 @@ def tables(run: dict[str, Any]) -> str:
     gradient_bytes = {result["model"]: result["gradient_bytes"] for result in run["results"]}
     divided = {r["model"]: f"{r['divided']:.1%}" for r in run["results"] if r.get("divided")}
     sizes = (
-        [model, *run["workloads"][model].values(), f"{count / 1e6:.1f}", divided.get(model, "")]
+        [model, w["batch"], w["size"], f"{count / 1e6:.1f}", divided.get(model, "")]
         for model, count in gradient_bytes.items()
+        for w in [run["workloads"][model]]
     )
     parts = [markdown(["Model", "Global batch", "Input size", "Gradients, MB", "Divided"], sizes)]
     for link, probe in run["links"].items():
@@ -137,10 +138,10 @@ def plot(run: dict[str, Any], path: Path) -> None:
         models = heats(run, link)
         for position, heat in enumerate(models.values()):
             bars = {
-                "the ceiling": speedups(heat, "matex", "ceiling"),
+                "plain python": speedups(heat, "matex", "two_cores"),
                 "Horovod (TF 2.15)": speedups(heat, "matex_tf215", _best_horovod(heat)),
                 "MultiWorkerMirroredStrategy": speedups(heat, "matex", "mirrored"),
-                "Allreduce per tensor": speedups(heat, "matex", "mpi4py"),
+                "one core": speedups(heat, "matex", "one_core"),
             }
             for index, (label, ratios) in enumerate(bars.items()):
                 if ratios:

@@ -111,7 +111,11 @@ def engage(restart: bool = False) -> None:
         return
     if restart:
         _restart_with_one_hash_seed(sys.orig_argv)
-    from matex_comm.startup import session
+    try:
+        from matex_comm.startup import session
+    except Exception as error:  # Python would swallow it here, and every rank would train alone
+        print(f"matex: matex-comm cannot be loaded ({error!r}). Install it again.", file=sys.stderr)
+        os._exit(2)
 
     if not _proves_alone(launch):
         session.begin(launch)

@@ -31,7 +31,7 @@ def _python(module: str, *attributes: str) -> Any:
     return _find("tensorflow.python." + module, *attributes)
 
 
-_eager = _python("eager.context", "context", "eager_mode", "Context.call_function")
+_eager = _python("eager.context", "context", "Context.call_function")
 _backprop = _python("eager.backprop", "_gradient_function", "record_gradient")
 _op_library = _python("framework.op_def_library", "_apply_op_helper")
 _control_flow_util = _python("ops.control_flow_util", "GraphOrParentsInXlaContext")
@@ -75,7 +75,6 @@ _autograph = _python("autograph.operators.control_flow", "for_loop_registry._reg
 for_loops = _autograph.for_loop_registry._registry  # AutoGraph's handler for each type of iterable
 forward_rules = _python("eager.forwardprop", "_SPECIAL_CASES")._SPECIAL_CASES
 Context = _eager.Context
-eager_mode = _eager.eager_mode  # unlike `tf.init_scope`, it lets tapes record
 Function = _python("eager.polymorphic_function.polymorphic_function", "Function").Function
 func_graph = _python("framework.func_graph", "func_graph_from_py_func")
 AtomicFunction = _python(
@@ -179,6 +178,13 @@ def functions_in(graph: Any) -> list[Any]:
 def functions_within(function: Any) -> list[Any]:
     trace = trace_of(function)
     return [*getattr(function, "children", ()), *(functions_in(trace) if trace else ())]
+
+
+def variables_of(trace: Any) -> list[Any]:
+    """Those that still live: a function may outlast its model."""
+    return [
+        variable for reference in trace._weak_variables if (variable := reference()) is not None
+    ]
 
 
 def atomic(concrete_function: Any) -> Any:
@@ -313,7 +319,7 @@ def dataset_of(iterator: Any) -> Any:
 
 def inner_graphs(graph: Any) -> list[Any]:
     """The bodies of the graph's loops, branches and calls."""
-    return [function.graph for function in graph._functions.values()]
+    return [function.graph for function in functions_in(graph)]
 
 
 def set_optional_spec(optional: Any, spec: Any) -> None:

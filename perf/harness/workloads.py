@@ -12,6 +12,7 @@ from dataclasses import dataclass
 class Workload:
     batch: int  # Global: ranks share it.
     size: int  # The side of an image, the length of a sequence or the number of features.
+    adam: bool = False  # Or else momentum. Such a workload is named after its model, with `_adam`.
 
 
 WORKLOADS = {
@@ -22,6 +23,8 @@ WORKLOADS = {
     "transformer": Workload(batch=48, size=64),
     "mlp": Workload(batch=64, size=2048),
     "segmentation": Workload(batch=16, size=128),
+    "mlp_adam": Workload(batch=64, size=2048, adam=True),
+    "transformer_adam": Workload(batch=48, size=64, adam=True),
     "balanced": Workload(batch=5632, size=512),
     "tiny": Workload(batch=64, size=128),
 }

@@ -162,8 +162,11 @@ BUILDERS: dict[str, Callable[[int], keras.Model]] = {
 }
 
 
-def optimizer() -> keras.optimizers.Optimizer:
-    return keras.optimizers.SGD(1e-4, momentum=0.9)
+BUILDERS |= {"mlp_adam": mlp, "transformer_adam": transformer}
+
+
+def optimizer(adam: bool = False) -> keras.optimizers.Optimizer:
+    return keras.optimizers.Adam(1e-5) if adam else keras.optimizers.SGD(1e-4, momentum=0.9)
 
 
 def synthetic_batch(model: keras.Model, rows: int) -> tuple[Any, np.ndarray]:

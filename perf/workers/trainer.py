@@ -57,7 +57,7 @@ class Trainer:
         tf.keras.utils.set_random_seed(0)
         with exchange.scope():
             model = models.BUILDERS[name](workload.size)
-            optimizer = models.optimizer()
+            optimizer = models.optimizer(workload.adam)
             optimizer.build(model.trainable_variables)
 
         def step(inputs: Any, labels: tf.Tensor) -> None:

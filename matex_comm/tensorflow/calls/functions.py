@@ -66,7 +66,7 @@ def _divided(function: Any, args: tuple[Tensor, ...]) -> Divided | None:
         for model in filter(None, (reference() for reference in record.models)):
             consistency.adopt(model)
         record.divided[ranks] = _divide(function, args, record.unranked)
-        consistency.start_alike(private.trace_of(function).variables)
+        consistency.start_alike(private.variables_of(private.trace_of(function)))
     return record.divided[ranks]
 
 

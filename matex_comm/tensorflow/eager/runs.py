@@ -43,7 +43,7 @@ def call_layer(
     def call(*args: Any, **kwargs: Any) -> Any:
         outputs = original(layer, *args, **kwargs)
         if own:
-            _count(own, tf.nest.flatten(outputs)[0])
+            _count(own, next(iter(tf.nest.flatten(outputs)), None))
         return outputs
 
     if within and catalogue.is_listed(layer) and not catalogue.holds_a_mask(layer):

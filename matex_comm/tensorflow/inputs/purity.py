@@ -6,7 +6,7 @@ import inspect
 import re
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from matex_comm.replicas import files
 from matex_comm.runtime.reports import is_library
@@ -24,37 +24,10 @@ _WRITING = re.compile(
 _WRITE_MODE = re.compile(r"[wax][bt+]{0,2}|r[bt]?\+[bt]?")
 
 
-class Place(NamedTuple):
-    """Where a name lives: "attribute", "global" or "cell"."""
-
-    kind: str
-    name: str
-    holder: Any
-
-    def __hash__(self) -> int:
-        return hash((self.kind, self.name, id(self.holder)))
-
-    def __eq__(self, other: object) -> bool:
-        return hash(self) == hash(other)
-
-
-def named_values(function: Any, owner: Any) -> dict[Any, Any]:
-    """The values that the function, and the user's functions and methods that it calls, name."""
-    values: dict[Any, Any] = {}
-    list(_reach(function, owner, values))
-    return values
-
-
-def restore(values: dict[Place, Any]) -> None:
-    """Rebind the globals and closure variables among `named_values`."""
-    for place, value in values.items():
-        if place.kind == "global":
-            place.holder[place.name] = value
-        elif place.kind == "cell":
-            place.holder.cell_contents = value
-
-
-def _reach(function: Any, owner: Any, values: dict[Any, Any]) -> Iterator[types.FunctionType]:
+def _reach(
+    function: Any, owner: Any, values: list[tuple[str, Any]]
+) -> Iterator[types.FunctionType]:
+    """The function and the user's others that it calls. `values` gets all that they name."""
     waiting, seen = [function], set()
     while waiting:
         function = waiting.pop()
@@ -71,22 +44,20 @@ def _reach(function: Any, owner: Any, values: dict[Any, Any]) -> Iterator[types.
         if is_library(function.__code__.co_filename) and len(seen) > 1:
             continue
         yield function
-        found = {}
+        found = []
         for name in _names(function.__code__):
             if owner is not None and name in vars(owner):
-                found[Place("attribute", name, owner)] = vars(owner)[name]
+                found.append((name, vars(owner)[name]))
             elif owner is not None:
                 member = inspect.getattr_static(type(owner), name, None)
                 waiting.append(getattr(member, "fget", member))
             if name in function.__globals__:
-                found[Place("global", name, function.__globals__)] = function.__globals__[name]
+                found.append((name, function.__globals__[name]))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if cell != types.CellType():
-                found[Place("cell", name, cell)] = cell.cell_contents
-        values.update(found)
-        waiting += [
-            v for v in found.values() if isinstance(v, types.FunctionType | types.MethodType)
-        ]
+                found.append((name, cell.cell_contents))
+        values += found
+        waiting += [v for _, v in found if isinstance(v, types.FunctionType | types.MethodType)]
 
 
 @functools.cache
@@ -97,7 +68,7 @@ def _names(code: types.CodeType) -> tuple[str, ...]:
 
 def impurity(function: Any) -> str | None:
     """Why the function's result may depend on earlier calls; None if nothing suggests that."""
-    values: dict[Any, Any] = {}
+    values: list[tuple[str, Any]] = []
     functions = list(_reach(function, getattr(inspect.unwrap(function), "__self__", None), values))
     if not functions:
         return "is not a plain Python function"
@@ -106,9 +77,9 @@ def impurity(function: Any) -> str | None:
             return f"uses `{name}`"
         if reason := _mutation(each):
             return reason
-    for place, value in values.items():
+    for name, value in values:
         if _may_hold_state(value):
-            return f"uses `{place.name}`, which may keep a state"
+            return f"uses `{name}`, which may keep a state"
     return side_effect(function)
 
 

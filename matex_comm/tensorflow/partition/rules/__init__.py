@@ -21,7 +21,8 @@ from matex_comm.tensorflow.partition.rules import (
 from matex_comm.tensorflow.partition.rules.base import HEAVY, RULES, Op, Rule, Site, Unknown
 
 __all__ = ["HEAVY", "RULES", "Rule", "Site", "apply"]
-FAMILIES = (contractions, draws, elementwise, images, indexing, layout, reductions)
+# Importing a family registers its rules.
+__all__ += ["contractions", "draws", "elementwise", "images", "indexing", "layout", "reductions"]
 
 
 def apply(node: Node, facts: list[Fact]) -> tuple[list[Fact], Rule | None]:
