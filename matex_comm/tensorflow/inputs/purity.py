@@ -86,7 +86,7 @@ def impurity(function: Any) -> str | None:
 def side_effect(function: Any) -> str | None:
     """Why a call that only one rank makes may be missed; None if nothing suggests that."""
     owner = getattr(inspect.unwrap(function), "__self__", None)
-    for each in _reach(function, owner, {}):
+    for each in _reach(function, owner, []):
         files.expect_no_writes(each.__code__)
         if name := next(filter(_WRITING.search, _names(each.__code__)), None):
             return f"uses `{name}`"
