@@ -104,11 +104,15 @@ cdef inline int64_t cut(Bucket* bucket, int part, int parts) noexcept nogil:
     return min(bucket.count, round_up(bucket.count * part // parts, LINE))
 
 
+cdef void abandon_bucket(Bucket* bucket) noexcept nogil:
+    if bucket.stage:  # the step that started it raised an error before it waited
+        finish_bucket(bucket, "the gradients of an abandoned step")
+
+
 cdef Bucket* open_bucket(int slot, int size, int dtype, double scale) noexcept nogil:
     """Make the slot ready for `add_member`, `size` times, and then `start_bucket`."""
     cdef Bucket* bucket = &buckets[slot]
-    if bucket.stage:  # the step that started it raised an error before it waited
-        finish_bucket(bucket, "the gradients of an abandoned step")
+    abandon_bucket(bucket)
     if size > bucket.room:
         bucket.members = <Member*>realloc(bucket.members, size * sizeof(Member))
         if bucket.members == NULL:
@@ -358,3 +362,6 @@ include "core/buffers_api.pxi"
 include "core/tensorflow_api.pxi"
 include "core/kernels.pxi"
 include "core/updates.pxi"
+include "core/in_place.pxi"
+include "core/gpu.pxi"
+include "core/xla.pxi"

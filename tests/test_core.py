@@ -1,8 +1,7 @@
 """The core against NumPy, on real ranks, through shared memory, MPI, and both together."""
 
+import itertools
 import json
-import shutil
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -92,26 +91,36 @@ def test_a_tensor_larger_than_dev_shm_is_summed(tmp_path):
     assert "through shared memory" in err
 
 
-def test_buffers_are_registered_with_a_cuda_driver(tmp_path):
-    """The driver is a mock that only records what it is asked."""
-    plain = "cuInit cuDeviceGet cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuMemHostUnregister"
-    source = "".join(f"int {name}() {{ return 0; }}\n" for name in plain.split())
-    source += """long pinned;
-    int cuDevicePrimaryCtxRetain(void** context) { *context = &pinned; return 0; }
-    int cuMemHostRegister_v2(void* data, long size) { pinned += size; return 0; }"""
-    driver = str(tmp_path / "driver.so")
-    compiler = [shutil.which("cc"), "-shared", "-fPIC", "-xc", "-", "-o", driver]
-    subprocess.run(compiler, input=source, text=True, check=True, timeout=60)
-    script = SUM.format(f"_core.pin_with_cuda({driver!r}, 0)")
-    script += (
-        f"    import ctypes; print(ctypes.c_long.in_dll(ctypes.CDLL({driver!r}), 'pinned').value)"
-    )
-    assert run_source(script, tmp_path / "run", 2).stdout == f"{4 << 20}\n"
-
-
 def test_timeline_and_summary_cover_all_ranks(tmp_path):
     env = {"MATEX_TIMELINE": "trace.json", "MATEX_LOG": "info"}
     err = run_source(SUM.format(""), tmp_path / "run", 3, env).stderr
     events = json.loads((tmp_path / "run" / "trace.json").read_text())["traceEvents"]
     assert sorted(e["pid"] for e in events if e["name"] == "flight bucket 0") == [0, 1, 2]
     assert "sent up to 4.2 MB" in err and "The slowest was rank" in err
+
+
+def test_events_on_one_track_of_the_timeline_never_overlap(tmp_path):
+    script = """
+        import threading, time
+        import numpy as np
+        import matex_comm
+        from matex_comm import _core
+        from matex_comm.runtime import world
+
+        def start():
+            time.sleep(0.1)
+            started.append(_core.Allreduce(0, [np.ones(9, "f")], _core.TYPES["float32"], 1))
+
+        started, thread = [], threading.Thread(target=start)
+        thread.start()
+        time.sleep(0.5 * matex_comm.rank())  # rank 0 starts its bucket while it waits here
+        world.current().numbers(0, "the test")
+        thread.join()
+        started[0].wait(True)
+    """
+    run_source(script, tmp_path / "run", 2, {"MATEX_TIMELINE": "trace.json"})
+    events = json.loads((tmp_path / "run" / "trace.json").read_text())["traceEvents"]
+    slices = sorted((e["pid"], e["tid"], e["ts"], e["dur"]) for e in events if e["ph"] == "X")
+    assert len({tid for pid, tid, *_ in slices if pid == 0}) == 3
+    for (*track, begin, length), (*other, following, _) in itertools.pairwise(slices):
+        assert track != other or begin + length <= following + 1e-3

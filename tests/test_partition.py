@@ -22,5 +22,6 @@ def test_the_parts_put_together_are_the_whole(outcomes):
     assert not outcomes["failures"], "\n".join(f"{k}: {v}" for k, v in outcomes["failures"].items())
 
 
+@pytest.mark.parametrize("outcomes", [2], indirect=True)  # more ranks get fewer cuts
 def test_every_rule_was_tried(outcomes):
     assert outcomes["without a case"] == outcomes["never divided"] == []

@@ -27,6 +27,7 @@ cdef extern from "<pthread.h>" nogil:
         pass
     ctypedef struct pthread_cond_t:
         pass
+    size_t pthread_self()
     int pthread_mutex_init(pthread_mutex_t*, void*)
     int pthread_mutex_lock(pthread_mutex_t*)
     int pthread_mutex_trylock(pthread_mutex_t*)
@@ -48,6 +49,8 @@ cdef enum Fault:
     MISMATCH
     MPI_FAILED
     NO_MEMORY
+    GPU_FAILED
+    MOVED
 
 cdef enum Event:
     COLLECTIVE
@@ -55,7 +58,7 @@ cdef enum Event:
     BUCKET_FLIGHT
     BUCKET_WAIT
 
-FAULTS = ["", "mismatch", "mpi", "memory"]
+FAULTS = ["", "mismatch", "mpi", "memory", "gpu", "moved"]
 EVENTS = ["collective", "start", "flight", "wait"]
 
 cdef struct Job:
@@ -78,6 +81,7 @@ cdef struct Watch:  # read by the watchdog's thread
 
 cdef struct Record:
     int64_t event, slot, begin, end, size
+    size_t thread
 
 cdef Job job
 cdef Counters counters
@@ -102,6 +106,11 @@ cdef inline void nap(long microseconds) noexcept nogil:
 
 cdef inline int64_t round_up(int64_t n, int64_t unit) noexcept nogil:
     return (n + unit - 1) // unit * unit
+
+
+cdef inline void copy(void* to, const void* source, int64_t size) noexcept nogil:
+    if size:  # an empty tensor has no address
+        memcpy(to, source, size)
 
 
 cdef inline uint64_t mix(uint64_t state, uint64_t word) noexcept nogil:
@@ -145,7 +154,9 @@ cdef void record(Event event, int64_t slot, int64_t begin, int64_t size) noexcep
         return
     pthread_mutex_lock(&records_lock)
     if records_written - records_read < EVENT_CAPACITY:
-        records[records_written % EVENT_CAPACITY] = Record(event, slot, begin, now(), size)
+        records[records_written % EVENT_CAPACITY] = Record(
+            event, slot, begin, now(), size, pthread_self()
+        )
         records_written += 1
     pthread_mutex_unlock(&records_lock)
 

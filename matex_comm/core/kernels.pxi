@@ -69,13 +69,7 @@ cdef void scatter_kernel(void* state, void* context) noexcept nogil:
             refuse(context, "matex: a tensor's first axis is not the batch that is being split")
         else:
             x.dims[0] = span.stop - span.start
-            if bytes_from(&x, 0):
-                memcpy(
-                    new_output(context, 0, &x), x.data + span.start * bytes_from(&x, 1),
-                    bytes_from(&x, 0),
-                )
-            else:
-                new_output(context, 0, &x)
+            copy(new_output(context, 0, &x), x.data + span.start * bytes_from(&x, 1), bytes_from(&x, 0))
         tf.DeleteTensor(x.handle)
 
 
@@ -113,17 +107,13 @@ cdef void sum_kernel(void* state, void* context) noexcept nogil:
             leave(0)
             return
         grow_scratch(2 * (size + bytes_from(&x, 0)))
-        if bytes_from(&x, 0):
-            memcpy(scratch + size, x.data, bytes_from(&x, 0))
+        copy(scratch + size, x.data, bytes_from(&x, 0))
         size += bytes_from(&x, 0)
         tf.DeleteTensor(x.handle)
     sum_over_ranks(scratch + size, scratch, size, scalar_of(x.dtype))
     for i in range(2, inputs):
         read_input(context, i, &x)
-        if bytes_from(&x, 0):
-            memcpy(new_output(context, i - 2, &x), scratch + size + at, bytes_from(&x, 0))
-        else:
-            new_output(context, i - 2, &x)
+        copy(new_output(context, i - 2, &x), scratch + size + at, bytes_from(&x, 0))
         at += bytes_from(&x, 0)
         tf.DeleteTensor(x.handle)
     leave(size)

@@ -28,6 +28,9 @@ cdef struct Cuda:
     int (*pop)(void**) noexcept nogil
     int (*pin)(void*, size_t, unsigned) noexcept nogil
     int (*unpin)(void*) noexcept nogil
+    int (*to_host)(void*, const void*, size_t, void*) noexcept nogil
+    int (*to_device)(void*, const void*, size_t, void*) noexcept nogil
+    int (*synchronize)(void*) noexcept nogil
     void* context
 
 cdef Cuda cuda
@@ -80,12 +83,14 @@ def keep_freed_memory():
     mallopt(M_TRIM_THRESHOLD, 0x7FFFFFFF)
 
 
-def pin_with_cuda(path, int ordinal):
-    """Register new buffers with the CUDA driver at `path`, so that the GPU reads them directly."""
+def use_cuda(path, int ordinal):
+    """Pin new buffers with the CUDA driver at `path`. Returns the GPU's place on its bus."""
     cdef void* library = open_library(path)
     cdef int (*initialize)(unsigned) noexcept nogil
     cdef int (*get_device)(int*, int) noexcept nogil
     cdef int (*retain)(void**, int) noexcept nogil
+    cdef int (*get_place)(char*, int, int) noexcept nogil
+    cdef char[32] place
     cdef int device = 0
     cdef void* context = NULL
     bind(library, "cuInit", &initialize)
@@ -95,7 +100,13 @@ def pin_with_cuda(path, int ordinal):
     bind(library, "cuCtxPopCurrent_v2", &cuda.pop)
     bind(library, "cuMemHostRegister_v2", &cuda.pin)
     bind(library, "cuMemHostUnregister", &cuda.unpin)
+    bind(library, "cuDeviceGetPCIBusId", &get_place)
+    bind(library, "cuMemcpyDtoHAsync_v2", &cuda.to_host)
+    bind(library, "cuMemcpyHtoDAsync_v2", &cuda.to_device)
+    bind(library, "cuStreamSynchronize", &cuda.synchronize)
     error = initialize(0) or get_device(&device, ordinal) or retain(&context, device)
+    error = error or get_place(place, sizeof(place), device)
     if error:
         raise OSError(f"the CUDA driver gave error {error} for device {ordinal}")
     cuda.context = context
+    return (<bytes>(<char*>place)).decode()

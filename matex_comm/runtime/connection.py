@@ -1,6 +1,7 @@
 """Starts MPI, finds which ranks share a host, and hands the communicators to the core."""
 
 import dataclasses
+import glob
 import os
 import secrets
 import socket
@@ -24,6 +25,7 @@ MATCH_THE_LAUNCHER = (
 # data loaders do. UCX takes the same care by default.
 _FORK_SAFETY = ("RDMAV_FORK_SAFE", "FI_EFA_FORK_SAFE", "CXI_FORK_SAFE", "CXI_FORK_SAFE_HP")
 _FORK_SAFETY_DECLINED = ("FI_FORK_UNSAFE", "FI_EFA_USE_HUGE_PAGE")
+_GPU_FILES = "/dev/nvidia[0-9]*"
 _SEGMENT_BYTES, _SEGMENTS_IN_FLIGHT = 1 << 20, 4
 _FEW_THREADS = 8  # more would wait for each other in one arena of glibc's
 _ALLOCATOR_SETTINGS = ("MALLOC_", "GLIBC_TUNABLES")
@@ -154,6 +156,9 @@ def connect(launch: Launch) -> Connection:
     _core.tune(_SEGMENT_BYTES, _SEGMENTS_IN_FLIGHT, _COMPRESSION[chosen.compression])
 
     ranks = world.World(everyone.rank, everyone.size, host.rank, hosts)
+    gpus = tuple(path for path in sorted(glob.glob(_GPU_FILES)) if os.access(path, os.R_OK))
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    ranks.views = everyone.allgather(world.View(hosts[everyone.rank], listed, gpus))
     ranks.local_batches = chosen.batch == "local"
     facts = {settings.PREFIX + k.upper(): v for k, v in dataclasses.asdict(chosen).items()}
     ranks.require_same(

@@ -4,7 +4,7 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matex_comm import _core
 from matex_comm.runtime import log
@@ -15,12 +15,21 @@ _EVENT_LIMIT = 1_000_000
 _open = open  # the trace is ours, and takes no part in the script's file handling
 
 
+class _Event(NamedTuple):
+    name: str
+    track: str
+    begin: int  # in nanoseconds
+    length: int
+    size: int
+
+
 class Timeline:
     """Collects the core's events, and writes them in the format of Chrome and Perfetto."""
 
     def __init__(self, world: World, path: str) -> None:
         self._world, self._path = world, Path(path).absolute()
-        self._events: list[tuple[int, ...]] = []
+        self._events: list[_Event] = []
+        self._threads: dict[int, int] = {}
         if cause := world.broadcast(None if world.rank else _obstacle(self._path), "the start"):
             raise MatexError(
                 f"MATEX_TIMELINE={path!r} cannot be written: {cause}. Name a file in a folder "
@@ -32,10 +41,19 @@ class Timeline:
     def collect(self) -> None:
         events = _core.take_events()
         if len(self._events) < _EVENT_LIMIT:
-            self._events += [
-                (e["event"], e["slot"], e["begin"] - self._origin, e["end"] - e["begin"], e["size"])
-                for e in events
-            ]
+            self._events += map(self._place, events)
+
+    def _place(self, event: dict[str, int]) -> _Event:
+        """Each thread has a track, and so has each bucket in flight."""
+        kind, slot = _core.EVENTS[event["event"]], event["slot"]
+        thread = self._threads.setdefault(event["thread"], len(self._threads))
+        return _Event(
+            kind if slot < 0 else f"{kind} bucket {slot}",
+            f"bucket {slot}" if kind == "flight" else f"thread {thread}",
+            event["begin"] - self._origin,
+            event["end"] - event["begin"],
+            event["size"],
+        )
 
     def write(self) -> None:
         self.collect()
@@ -46,7 +64,12 @@ class Timeline:
         for rank, events in enumerate(everyone):
             name = {"name": self._world.name(rank)}
             trace.append({"ph": "M", "name": "process_name", "pid": rank, "args": name})
-            trace += [_slice(rank, *event) for event in events]
+            tracks = {track: n for n, track in enumerate(dict.fromkeys(e.track for e in events))}
+            trace += [
+                {"ph": "M", "name": "thread_name", "pid": rank, "tid": n, "args": {"name": track}}
+                for track, n in tracks.items()
+            ]
+            trace += [_slice(rank, tracks[event.track], event) for event in events]
         with _open(self._path, "w") as file:
             json.dump({"traceEvents": trace}, file)
 
@@ -63,16 +86,15 @@ def _obstacle(path: Path) -> str | None:
     return None
 
 
-def _slice(rank: int, event: int, slot: int, begin: int, length: int, size: int) -> dict[str, Any]:
-    kind = _core.EVENTS[event]
+def _slice(rank: int, track: int, event: _Event) -> dict[str, Any]:
     return {
         "ph": "X",
-        "name": kind if slot < 0 else f"{kind} bucket {slot}",
+        "name": event.name,
         "pid": rank,
-        "tid": slot + 1 if kind == "flight" else 0,
-        "ts": begin / 1e3,
-        "dur": length / 1e3,
-        "args": {"bytes": size},
+        "tid": track,
+        "ts": event.begin / 1e3,
+        "dur": event.length / 1e3,
+        "args": {"bytes": event.size},
     }
 
 

@@ -7,13 +7,21 @@ import socket
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from matex_comm import _core
 from matex_comm.runtime import log, settings
 from matex_comm.runtime.errors import MatexError
 
 T = TypeVar("T")
+
+
+class View(NamedTuple):
+    """What decides the GPUs that a rank can see as it starts."""
+
+    host: str
+    listed: str | None  # CUDA_VISIBLE_DEVICES
+    files: tuple[str, ...]  # the devices that its control group may open
 
 
 @dataclass
@@ -27,6 +35,7 @@ class World:
     size: int = 1
     local_rank: int = 0
     hosts: list[str] = field(default_factory=lambda: [socket.gethostname()])  # by rank
+    views: list[View] = field(default_factory=list)  # by rank
     fusion_bytes: int = 4 << 20
     byte_seconds: float = 0  # of a sum between hosts; 0 on one host
     threads: int = 1  # the most that any rank computes on

@@ -1,6 +1,7 @@
-"""Gives each rank the GPU of its local rank."""
+"""Gives each rank a GPU of its own, where there are enough."""
 
-from collections.abc import Sequence
+import os
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -9,33 +10,74 @@ from matex_comm import _core
 from matex_comm.runtime import log, world
 
 CUDA_DRIVER = "libcuda.so.1"
-_placed = False
 
 
-def choose(gpus: Sequence[Any], local_rank: int) -> Any:
-    """TensorFlow lists only the GPUs in CUDA_VISIBLE_DEVICES; ranks share them if they must."""
-    return gpus[local_rank % len(gpus)]
+@dataclass
+class _Choice:
+    is_made: bool = False
+    ordinal: int | None = None  # as CUDA counts
+    is_shared: bool = False
+    address: tuple[str, str] | None = None  # its host, and its place on that host's bus
+
+
+_choice = _Choice()
+
+
+def taken() -> tuple[str, str] | None:
+    """This rank's GPU, by a name that is the same on all ranks that share it."""
+    return _choice.address
 
 
 def before_first_op(original: Any, context: Any) -> None:
     """No GPU is sought until TensorFlow does: the script may yet set CUDA_VISIBLE_DEVICES."""
-    global _placed
-    if not _placed:
-        _placed = True
-        place()
+    if not _choice.is_made:
+        _place(tf.config.get_visible_devices("GPU"))
     original(context)
 
 
-def place() -> None:
-    ranks, gpus = world.current(), tf.config.get_visible_devices("GPU")
+def new_session(
+    original: Any, session: Any, target: Any = "", graph: Any = None, config: Any = None
+) -> None:
+    """A TF 1 session takes its GPUs from its own config."""
+    is_own = isinstance(config, tf.compat.v1.ConfigProto)
+    if not _choice.is_made and not (is_own and config.device_count.get("GPU") == 0):
+        listed = config.gpu_options.visible_device_list if is_own else ""
+        installed = tf.config.list_physical_devices("GPU")
+        named = [
+            gpu for n, gpu in enumerate(installed) if str(n) in map(str.strip, listed.split(","))
+        ]
+        _place(named or tf.config.get_visible_devices("GPU"))
+    if is_own and _choice.ordinal is not None:
+        config = tf.compat.v1.ConfigProto.FromString(config.SerializeToString())
+        config.gpu_options.visible_device_list = str(_choice.ordinal)
+        config.gpu_options.allow_growth |= _choice.is_shared
+    original(session, target, graph, config)
+
+
+def _place(gpus: list[Any]) -> None:
+    ranks, installed = world.current(), tf.config.list_physical_devices("GPU")
+    _choice.is_made = True
     if not gpus or ranks.size == 1:
         return
-    gpu = choose(gpus, ranks.local_rank)
+    # Ranks that the launcher has given other GPUs, as with --gpus-per-task, are no rivals.
+    rivals = [rank for rank, view in enumerate(ranks.views) if view == ranks.views[ranks.rank]]
+    gpu = gpus[rivals.index(ranks.rank) % len(gpus)]
     tf.config.set_visible_devices(gpu, "GPU")
-    crowded = ranks.hosts.count(ranks.hosts[ranks.rank]) > len(gpus)
-    if crowded and not tf.config.get_logical_device_configuration(gpu):
+    _choice.ordinal, _choice.is_shared = installed.index(gpu), len(rivals) > len(gpus)
+    if _choice.is_shared and not tf.config.get_logical_device_configuration(gpu):
         tf.config.experimental.set_memory_growth(gpu, True)  # or the first rank takes all of it
+    if _choice.is_shared and not ranks.script_knows_rank:
+        at_launch = ranks.views[ranks.rank].listed
+        chose = len(gpus) < len(installed) or os.environ.get("CUDA_VISIBLE_DEVICES") != at_launch
+        log.notice(
+            f"{len(rivals)} ranks share {len(gpus)} GPU{'s' * (len(gpus) > 1)} on a host, and gain "
+            + (
+                "little, as the script picks its GPU itself. Take that line out."
+                if chose
+                else "little. Start one rank for each GPU."
+            )
+        )
     try:
-        _core.pin_with_cuda(CUDA_DRIVER, tf.config.list_physical_devices("GPU").index(gpu))
+        _choice.address = ranks.hosts[ranks.rank], _core.use_cuda(CUDA_DRIVER, _choice.ordinal)
     except OSError as error:
         log.notice(f"Buffers are not pinned with CUDA ({error}), so copies to the GPU are slower.")

@@ -28,6 +28,7 @@ def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
     return [
         (private.Strategy, "__init__", functools.partial(_new_strategy, stand_down)),
         (private.Context, "ensure_initialized", devices.before_first_op),
+        (private.Session, "__init__", devices.new_session),
         # Finished graphs
         (private.AtomicFunction, "call_flat", functions.call_flat),
         (private.Context, "call_function", functions.call_function),

@@ -90,6 +90,7 @@ Strategy = _python("distribute.distribute_lib", "StrategyBase").StrategyBase
 RegisterPFor = _python("ops.parallel_for.pfor", "RegisterPFor", "wrap").RegisterPFor
 pfor_wrap = _python("ops.parallel_for.pfor").wrap
 FRAMEWORK_LIBRARY = str(Path(tf.sysconfig.get_lib()) / "libtensorflow_framework.so.2")
+XLA_LIBRARY = str(Path(tf.sysconfig.get_lib()) / "libtensorflow_cc.so.2")
 
 
 def run_op(name: str, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any:

@@ -151,7 +151,7 @@ def variables_listed_in_another_order_on_each_rank():
 
 @case(says=["traced different graphs"], divided=0)
 def graphs_that_differ_between_ranks_run_whole():
-    x, weights = tf.constant(data(9, 6)), [tf.Variable(data(6, 6)) for _ in range(3)]
+    x, weights = tf.constant(data(32, 6)), [tf.Variable(data(6, 6)) for _ in range(3)]
     listed = [weights[place] for place in np.roll(np.arange(3), world.current().rank)]
     return tf.function(lambda: gradients_of(lambda x: [x @ w for w in listed], x, weights))()
 

@@ -159,24 +159,6 @@ def run_eagerly():
     return fit(model, data(25, 6), data(25, 2), options={"run_eagerly": True})
 
 
-@case
-def xla_between_the_collectives():
-    model, x = around(layers.BatchNormalization()), data(22, 6)
-    return fit(model, x, data(22, 2), options={"jit_compile": True}), model.predict(x, verbose=0)
-
-
-@case(keras=3)
-def xla_with_dropout():
-    model = around(layers.Dropout(0.4), layers.GaussianNoise(0.3))
-    return fit(model, data(22, 6), data(22, 2), options={"jit_compile": True})
-
-
-@case
-def a_compiled_tf_function():
-    model = around()
-    return train(tf.function(step_of(model), jit_compile=True), model)
-
-
 @case(rtol=2e-2)
 def mixed_precision_with_loss_scaling():
     keras.mixed_precision.set_global_policy("mixed_float16")

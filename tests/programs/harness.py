@@ -81,6 +81,7 @@ def plain(value):
 def main():
     path, *chosen = sys.argv[1:]
     outcomes, ranks = {}, world.current()
+    ranks.byte_seconds = 0  # or plans would follow the load on this machine
     for name in chosen or CASES:
         function, expected = CASES[name]
         keras.backend.clear_session()

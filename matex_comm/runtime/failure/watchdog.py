@@ -179,6 +179,16 @@ class Watchdog:
                 f"{self.world.name()} could not allocate {code} bytes at {what}. Ask for more "
                 "memory, raise ulimit -v, or run fewer ranks on each host."
             )
+        elif fault == "gpu":
+            text = (
+                f"CUDA or NCCL gave error {code} on {self.world.name()} at {what}. Run "
+                "`matex doctor` under the same launcher, with NCCL_DEBUG=WARN."
+            )
+        elif fault == "moved":
+            text = (
+                f"XLA moved a buffer that a collective was using on {self.world.name()}. Turn "
+                "jit_compile off, and report it."
+            )
         else:
             text = (
                 f"MPI failed on {self.world.name()} at {what}: "

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from matex_comm.runtime import world
-from matex_comm.tensorflow import consistency, context, private
+from matex_comm.tensorflow import consistency, context, private, xla
 from matex_comm.tensorflow.calls import pairs, plans
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.graphs import reading, writing
@@ -81,16 +81,20 @@ def _survey(function: Any) -> _Record:
 
 
 def _divide(function: Any, args: tuple[Tensor, ...], unranked: list[int]) -> Divided | None:
-    pair = pairs.pair_of(function)
+    pair, library = pairs.pair_of(function), reading.Library([function])
 
     def read() -> Graph:
-        graph = reading.read_function(function, reading.Library([function]))
+        graph = reading.read_function(function, library)
         for place in unranked:
             graph.args[place].traced = [(None,) * args[place].shape.rank].__getitem__
+        if library.program is function:
+            return reading.calling(graph)
         return pair.join(graph) if pair else graph
 
     if not reading.can_open(function):
         return None
+    if not pair and (program := library.compiled_around(rules.HEAVY)) and xla.transport():
+        library.program = program
     name = f"The function '{private.trace_of(function).name}'"
     plan = plans.agreed(read, name, _identities([*args, *(pair.captures if pair else ())]))
     if plan is None:

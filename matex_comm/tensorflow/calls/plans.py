@@ -18,13 +18,15 @@ def agreed(
 ) -> partition.Plan | None:
     """None, on all ranks, if the graph must run whole."""
     job = world.current()
-    # The core updates on one thread of each rank, and only in the host's memory.
-    may_fuse = job.threads <= _THREADS_BEATEN * job.sharers and not tf.config.get_visible_devices(
-        "GPU"
-    )
-    byte_cost = job.byte_seconds * job.threads * _MULTIPLY_ADDS_A_SECOND
+    on_gpu = any(job.numbers(len(tf.config.get_visible_devices("GPU")), "the first run of a graph"))
     ranks = partition.Ranks(
-        job.rank, job.size, job.fusion_bytes, settings.current().overlap, may_fuse, byte_cost
+        job.rank,
+        job.size,
+        job.fusion_bytes,
+        settings.current().overlap,
+        fuses=job.threads <= _THREADS_BEATEN * job.sharers,  # the core updates on one thread
+        byte_cost=0 if on_gpu else job.byte_seconds * job.threads * _MULTIPLY_ADDS_A_SECOND,
+        on_gpu=on_gpu,
     )
     for attempt in (ranks, ranks._replace(fuses=False)):  # ranks may update in different orders
         plan = _plan(read, attempt, name, identities)

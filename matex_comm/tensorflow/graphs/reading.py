@@ -12,6 +12,7 @@ from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 MUST_COMPILE, COMPILE = "_XlaMustCompile", "_XlaCompile"
+PROGRAM = "MatexProgram"  # a call whose one body is divided by itself, to be compiled whole
 
 
 class Library:
@@ -19,6 +20,7 @@ class Library:
 
     def __init__(self, functions: Iterable[Any]) -> None:
         self._functions: dict[str, Any] = {}
+        self.program: Any = None  # the function whose calls are not opened
         waiting = list(functions)
         while waiting:
             function = waiting.pop()
@@ -36,6 +38,32 @@ class Library:
     def ops(self) -> set[str]:
         definitions = map(private.definition_of, self._functions.values())
         return {node.op for definition in definitions for node in definition.node_def}
+
+    def compiled_around(self, ops: set[str]) -> Any:
+        """The outermost function that XLA must compile and that reaches all such ops, if any."""
+        definitions = {name: private.definition_of(f) for name, f in self._functions.items()}
+        holders = [name for name, d in definitions.items() if any(n.op in ops for n in d.node_def)]
+        for name, function in self._functions.items():
+            is_compiled = _must_compile(definitions[name]) and can_open(function)
+            if is_compiled and None not in map(Library([function]).get, holders):
+                return function
+        return None
+
+
+def _must_compile(definition: Any) -> bool:
+    return MUST_COMPILE in definition.attr and definition.attr[MUST_COMPILE].b
+
+
+def calling(body: Graph) -> Graph:
+    """A graph that only calls this program."""
+    graph = Graph(template=body.template)
+    for arg in body.args:
+        value = arg.outputs[0]
+        graph.args.append(ir.argument(arg.name, value.dtype, value.traced_shape()))
+    given, types = [arg.outputs[0] for arg in graph.args], [value.dtype for value in body.outputs]
+    call = ir.Builder(graph).node("StatefulPartitionedCall", given, Tout=types)
+    call.op, call.bodies, graph.outputs = PROGRAM, [body], list(call.outputs)
+    return graph
 
 
 def read_function(function: Any, library: Library, compiled: bool = False) -> Graph:
@@ -56,7 +84,7 @@ def _read_into(
 ) -> list[Value]:
     """Append the function's nodes to the graph, and return its outputs."""
     definition, trace = private.definition_of(function), private.trace_of(function)
-    compiled |= MUST_COMPILE in definition.attr and definition.attr[MUST_COMPILE].b
+    compiled |= _must_compile(definition)
     values = {arg.name: value for arg, value in zip(definition.signature.input_arg, args)}
     nodes = {name: value.node for name, value in values.items()}
     own = []
@@ -84,7 +112,9 @@ def append(
     for node in nodes:
         node.inputs = [moved.get(value, value) for value in node.inputs]
         callee = library.get(node.attrs["f"].func.name if node.op in _CALLS else node.op)
-        if node.op == "IdentityN" or (callee is not None and can_open(callee)):
+        if node.op in _CALLS and callee is not None and callee is library.program:
+            node.op, node.stateful, node.bodies = PROGRAM, True, [read_function(callee, library)]
+        elif node.op == "IdentityN" or (callee is not None and can_open(callee)):
             results = node.outputs
             moved.update(zip(results, _open(graph, node, callee, library, compiled)))
         elif node.op in ir.BODIES:

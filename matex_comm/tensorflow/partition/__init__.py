@@ -6,11 +6,12 @@ Both have the same whole arguments, outputs and effects. It is a pure function, 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matex_comm.tensorflow.graphs import ir, lowering, updates
-from matex_comm.tensorflow.graphs.ir import Graph, Value
+from matex_comm.tensorflow.graphs import ir, lowering, reading, rounding, updates
+from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition import agreement
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
+from matex_comm.tensorflow.partition.emission import programs
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
 from matex_comm.tensorflow.partition.emission.traffic import Job
 from matex_comm.tensorflow.partition.placements import WHOLE
@@ -24,6 +25,7 @@ class Ranks(NamedTuple):
     overlap: bool = True
     fuses: bool = True  # whether the core takes the optimizer's arithmetic over
     byte_cost: float = 0  # multiply-adds in the time that a sum takes for each byte
+    on_gpu: bool = False  # where two ranks that run the same op may round apart
 
 
 class Plan(NamedTuple):
@@ -34,15 +36,40 @@ class Plan(NamedTuple):
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
     """This uses the graph up."""
+    sources = [node for node in graph.walk() if node.op == reading.PROGRAM]
+    inner = [_program(node.bodies.pop(), ranks) for node in sources]
+    for number, node in enumerate(sources):
+        node.set(_number=number)
+    plan, _ = _divide(graph, graph.args, ranks, identities)
+    for caller in plan.graph.graphs():
+        for node in [node for node in caller.nodes if node.op == reading.PROGRAM]:
+            programs.call(caller, node, inner[node.attr("_number")].graph)
+    return plan._replace(signature=hash(tuple(each.signature for each in (plan, *inner))))
+
+
+def _program(graph: Graph, ranks: Ranks) -> Plan:
+    """Its caller compares its data. If it cannot be one program, XLA takes each run of its ops."""
+    plan, planner = _divide(graph, [], ranks, ())
+    if programs.has_fixed_sizes(graph, planner) and programs.can_compile(plan.graph):
+        programs.compile_whole(plan.graph)
+    return plan
+
+
+def _divide(
+    graph: Graph, data: list[Node], ranks: Ranks, identities: Sequence[int]
+) -> tuple[Plan, Planner]:
     lowering.lower(graph)
-    if ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
+    if ranks.on_gpu:
+        rounding.restate_scatters(graph)
+    elif ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
         updates.fuse(graph)
     containers = Containers(graph)
     held = ir.conditional(graph.nodes)
-    agreement.compare_data(graph, graph.args, containers, held)
+    agreement.compare_data(graph, data, containers, held)
     planner = Planner(graph, Analysis(graph, containers, held), ranks.size, ranks.byte_cost)
-    job = Job(planner, ranks.rank, ranks.bucket_bytes, ranks.overlap)
+    job = Job(planner, ranks.rank, ranks.bucket_bytes, ranks.overlap, ranks.on_gpu)
     emitter = Emitter(job, graph, {})
     divided = emitter.emit([WHOLE] * len(graph.outputs))
-    signature = agreement.signature(graph, identities or range(len(graph.args)), job.sent)
-    return Plan(divided, signature, emitter.splits)
+    identities = identities or range(len(graph.args))
+    signature = agreement.signature(graph, identities, job.sent, divided)
+    return Plan(divided, signature, emitter.splits), planner

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from matex_comm.tensorflow.graphs import ir, updates
+from matex_comm.tensorflow.graphs import ir, reading, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import analysis, rules
 from matex_comm.tensorflow.partition.containers import Containers
@@ -59,13 +59,13 @@ def _brings_data(node: Node, containers: Containers) -> bool:
     if flow_of(node):
         return any(_brings_data(n, containers) for body in node.bodies for n in body.nodes)
     is_known = node.op in rules.RULES or node.op in _TRUSTED or node.op in MEASURES
-    is_known = is_known or node.op in (AGREE, updates.UPDATE)
+    is_known = is_known or node.op in (AGREE, updates.UPDATE, reading.PROGRAM)
     if is_known or containers.opened_by(node) or not any(v.is_plain for v in node.outputs):
         return False
     return node.stateful or any(value.dtype in (tf.string, tf.variant) for value in node.inputs)
 
 
-def signature(top: Graph, identities: Sequence[int], sent: Sequence[Value]) -> int:
+def signature(top: Graph, identities: Sequence[int], sent: Sequence[Value], divided: Graph) -> int:
     """Equal on two ranks if they send the results of the same computations, in the same order.
 
     `identities` tell the arguments apart, in a way that all ranks share.
@@ -84,6 +84,8 @@ def signature(top: Graph, identities: Sequence[int], sent: Sequence[Value]) -> i
                 inputs = [next(agreements)]
             elif node.op == updates.UPDATE:  # each rank reads the others' results
                 sent.append(node.outputs[0])
+            elif node.op == reading.PROGRAM:
+                sent.extend(node.inputs)
             for body in node.bodies:
                 flow = flow_of(node)
                 visit(body, [0 if i is None else inputs[i] for i in flow.feeds] if flow else inputs)
@@ -91,4 +93,5 @@ def signature(top: Graph, identities: Sequence[int], sent: Sequence[Value]) -> i
             hashes.update({v: hash((own, v.index, *inputs)) for v in node.outputs})
 
     visit(top, identities)
-    return hash(tuple(hashes[value] for value in sent))
+    slots = [node.attr("number") for node in divided.walk() if node.op == "MatexStart"]
+    return hash((*(hashes[value] for value in sent), *slots))

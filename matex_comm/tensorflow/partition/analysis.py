@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
+from matex_comm.tensorflow.graphs.reading import PROGRAM
 from matex_comm.tensorflow.partition import dims, rules
 from matex_comm.tensorflow.partition.containers import Access, Containers, Contents
 from matex_comm.tensorflow.partition.dims import Dim, Product, Scope, Symbol
@@ -15,7 +16,8 @@ _PATIENCE = 4  # passes after which a container whose items' facts still change 
 
 
 def is_heavy(node: Node) -> bool:
-    return node.op in rules.HEAVY or any(is_heavy(n) for body in node.bodies for n in body.nodes)
+    inner = (n for body in node.bodies for n in body.nodes)
+    return node.op in rules.HEAVY or node.op == PROGRAM or any(map(is_heavy, inner))
 
 
 def after_heavy(graph: Graph) -> set[Node]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from matex_comm.tensorflow.graphs import rounding
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.dims import Scope, Symbol
@@ -30,7 +31,7 @@ class _Rows(NamedTuple):
         return self.share.scalar(name, builder)
 
     def gather(self, value: Value, builder: Builder) -> Value:
-        return self.lanes.gather(self.share, value, self.what)
+        return self.lanes.gather(self.share.one_each(), value, self.what)
 
 
 class Emitter:
@@ -90,7 +91,7 @@ class Emitter:
         return self._made[value, want]
 
     def _share(self, span: Span) -> Share:
-        home = self._emitters[span.home]
+        home = self._emitters.get(span.home, self)
         if span not in home._shares:
             home._shares[span] = Share(
                 span, home._b, self._length, self._job.rank, self._planner.size
@@ -118,6 +119,9 @@ class Emitter:
         elif step and step.span and not rule:
             outputs = self._container(node, inputs)
             ends = [outputs[0].node]
+        elif not step and rounding.is_a_sum(node):
+            outputs = [rounding.in_one_order(self._b, node, inputs)]
+            ends = [outputs[0].node]
         elif rule:
             rows = None
             if step and step.span:
@@ -134,6 +138,8 @@ class Emitter:
         else:
             made = self._b.copy(node, inputs)
             outputs, ends = made.outputs, [made]
+        if self._job.on_gpu and not step and node not in self._analysis.held:
+            outputs = self._rank_0s(node, outputs)
         control = [end for source in node.control for end in self._ends[source]]
         if node.op in HEAVY and node not in self._analysis.held:
             control += self._lanes.starts  # or TensorFlow may leave every start till the end
@@ -142,6 +148,15 @@ class Emitter:
         if node.op != LATER and bodies.communicates(ends[0]) and not rule:
             self._lanes.join(ends[0])
         return outputs, ends
+
+    def _rank_0s(self, node: Node, outputs: list[Value]) -> list[Value]:
+        """A GPU's rounding of these follows its atomics, or the kernel that it has timed best."""
+        if node.op not in HEAVY | rounding.UNSTEADY or not outputs[0].dtype.is_floating:
+            return outputs
+        everyone = self._share(Span(self._planner.size, Scope()))
+        parts = [self._b("ZerosLike", value) if self._job.rank else value for value in outputs]
+        self._job.sent += node.outputs
+        return self._lanes.sum(everyone, parts, node.name)
 
     def _localize(self, source: Value, whole: Value, cut: Split, rank: int) -> Value:
         """An operand that holds the lengths of a whole tensor, for this rank's part of it."""

@@ -1,5 +1,6 @@
 """The arithmetic by which a rank finds its rows of a span as the graph runs."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable
@@ -63,6 +64,7 @@ class Share:
         self.numbers: dict[str, Number] = {
             "on": on,
             "parts": parts,
+            "place": place,
             "start": do("AddV2", do("Mul", each, place), do("Minimum", place, spare)),
             "others": do("Sub", total, mine),
             "mine": do("Maximum", mine, 1),  # these two are divided by
@@ -71,6 +73,13 @@ class Share:
         self.is_static = isinstance(on, int)
         self._home = b
         self._made: dict[tuple[object, ...], Value] = {}
+
+    def one_each(self) -> "Share":
+        """Of a tensor with one row for each rank that takes part; only its description holds."""
+        other = copy.copy(self)
+        other.numbers = {**self.numbers, "start": self.numbers["place"], "mine": 1}
+        other.numbers["total"], other._made = self.numbers["parts"], {}
+        return other
 
     def _once(self, b: Builder, key: tuple[object, ...], make: Callable[[Builder], Value]) -> Value:
         """Constants go where they are used. Anything else is made once, outside all loops."""

@@ -23,6 +23,7 @@ class Job:
     rank: int
     bucket_bytes: int
     overlap: bool
+    on_gpu: bool
     slots: Iterator[int] = field(default_factory=lambda: itertools.cycle(range(_core.SLOTS)))
     sent: list[Value] = field(default_factory=list)  # all that travels, in order
 
@@ -58,11 +59,12 @@ class Traffic:
 
     def _by_origin(self, graph: Graph, moved: set[Value]) -> list[Value]:
         """In the order of backprop, whatever order the script then handles its gradients in."""
-        places: dict[Value, tuple[int, int]] = {}
+        places: dict[Value, tuple[int, ...]] = {}  # no two alike, or a set's order would decide
         for place, node in enumerate(graph.args + graph.nodes):
             terms = self._planner.carried(node)
             for value in node.outputs:
-                places[value] = max((places[v] for v in terms), default=(place, value.index))
+                origin = max((places[v][:2] for v in terms), default=(place, value.index))
+                places[value] = (*origin, place)
         return sorted(moved, key=places.__getitem__)
 
     def _plan_buckets(self, graph: Graph) -> dict[Value, Round]:

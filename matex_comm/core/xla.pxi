@@ -1,0 +1,149 @@
+# The custom call through which an XLA program reaches our collectives. The structs are the leading
+# fields of those in xla/ffi/api/c_api.h, which have not moved since its version 0.1.
+#
+# Operand 0 only orders the calls. Operand 1 is empty, and its lengths are the call's parameters, as
+# the host can read those even of a GPU's buffer: the ranks that take part, then a gather's offset
+# and count. Each further operand shares its buffer with a result.
+
+cdef struct Version:
+    size_t struct_size
+    void* extensions
+    int major, minor
+
+cdef struct Metadata:
+    size_t struct_size
+    Version version
+    uint32_t traits
+
+cdef struct Question:  # in a frame that only asks for the handler's metadata
+    size_t struct_size
+    int kind
+    void* following
+    Metadata* metadata
+
+cdef struct XlaBuffer:
+    size_t struct_size
+    void* extensions
+    int dtype
+    char* data
+    int64_t rank
+    int64_t* dims
+
+cdef struct XlaBuffers:
+    size_t struct_size
+    void* extensions
+    int64_t size
+    int* kinds
+    XlaBuffer** items
+
+cdef struct Text:
+    const char* data
+    size_t size
+
+cdef struct Attributes:
+    size_t struct_size
+    void* extensions
+    int64_t size
+    int* kinds
+    Text** names
+    Text** values
+
+cdef struct Frame:
+    size_t struct_size
+    Question* question
+    void* api
+    void* context
+    int stage
+    XlaBuffers operands, results
+    Attributes attributes
+
+cdef struct Registration:
+    size_t struct_size
+    void* extensions
+    Text name, platform
+    void* earlier_stages[3]
+    void* (*execute)(Frame*) noexcept nogil
+    void* rest[4]  # later stages, which releases add, and the traits: all zero
+
+cdef struct StreamQuery:
+    size_t struct_size
+    void* extensions
+    void* context
+    void* stream
+
+cdef struct Xla:
+    size_t struct_size
+    void* extensions
+    Version version
+    void* unused[4]
+    void* (*register_handler)(Registration*) noexcept nogil
+    void* (*get_stream)(StreamQuery*) noexcept nogil
+
+cdef Xla* xla
+
+
+cdef void* handle(Frame* frame, bint is_on_device) noexcept nogil:
+    """Returns NULL, or an error of XLA's."""
+    cdef StreamQuery query = StreamQuery(sizeof(StreamQuery), NULL, frame.context, NULL)
+    cdef Call call
+    cdef Piece* pieces
+    cdef XlaBuffer* result
+    cdef int64_t* parameters
+    cdef Rows rows
+    cdef void* error
+    cdef int i, count
+    if frame.question != NULL and frame.question.kind == 1:
+        frame.question.metadata.version, frame.question.metadata.traits = xla.version, 0
+        return NULL
+    parameters, count = frame.operands.items[1].dims, frame.results.size - 1
+    if parameters[0] <= 1:
+        return NULL
+    if is_on_device:
+        error = xla.get_stream(&query)
+        if error != NULL:
+            return error
+    memset(&call, 0, sizeof(Call))
+    memcpy(&call, frame.attributes.values[0].data, min(frame.attributes.values[0].size, sizeof(Call) - 1))
+    pieces = <Piece*>calloc(count, sizeof(Piece))
+    if pieces == NULL:
+        halt(NO_MEMORY, count * sizeof(Piece))
+    for i in range(count):
+        result = frame.results.items[i + 1]
+        pieces[i] = Piece(result.data, result.dims[0] * call.width)
+        if pieces[i].size and result.data != frame.operands.items[i + 2].data:
+            halt(MOVED, 0)
+    rows = Rows(parameters[1] * call.width, parameters[2] * call.width)
+    if is_on_device:
+        on_device(&call, pieces, count, rows, query.stream)
+    else:
+        on_host(&call, pieces, count, rows)
+    free(pieces)
+    return NULL
+
+
+cdef void* handle_on_host(Frame* frame) noexcept nogil:
+    return handle(frame, False)
+
+
+cdef void* handle_on_device(Frame* frame) noexcept nogil:
+    return handle(frame, True)
+
+
+def register_with_xla(path, bytes name, bytes platform):
+    """Register the custom call for "Host" or "CUDA", with the XLA in the library at `path`."""
+    global xla
+    cdef void* library = open_library(path)
+    cdef Xla* (*get_api)() noexcept nogil
+    cdef Registration registration
+    is_plain = dlsym(library, "XLA_FFI_GetApi") != NULL  # the CPU wheels export only the C++ name
+    bind(library, "XLA_FFI_GetApi" if is_plain else "_ZN3xla3ffi12GetXlaFfiApiEv", &get_api)
+    xla = get_api()
+    if xla.version.struct_size != sizeof(Version) or xla.version.major != 0:
+        raise OSError("its interface for custom calls is not one that we know")
+    memset(&registration, 0, sizeof(Registration))
+    registration.struct_size = sizeof(Registration)
+    registration.name = Text(name, len(name))
+    registration.platform = Text(platform, len(platform))
+    registration.execute = handle_on_host if platform == b"Host" else handle_on_device
+    if xla.register_handler(&registration) != NULL:
+        raise OSError("it refused our custom call")

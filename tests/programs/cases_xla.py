@@ -1,0 +1,107 @@
+"""Steps that XLA compiles, which hold our collectives."""
+
+import contextlib
+
+import tensorflow as tf
+from harness import around, case, data, fit, keras, layers, main, plans
+
+from matex_comm.runtime import world
+from matex_comm.tensorflow import xla
+
+COMPILED = {"jit_compile": True}
+
+
+@contextlib.contextmanager
+def one_program(expected=True):
+    """Each graph divided meanwhile is, or is not, one call that XLA compiles and no other."""
+    with plans() as graphs:
+        yield
+    if world.current().size > 1:
+        has_the_interface = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 19)
+        assert graphs and (xla.transport() or not has_the_interface)
+        for graph in graphs if has_the_interface else ():
+            programs = [body for body in graph.graphs() if body.compiled]
+            outside = set(graph.walk()).difference(*(body.walk() for body in programs[:1]))
+            left = {node.op for node in outside if "_XlaCompile" in node.attrs}
+            left |= {node.op for node in outside} & {"MatexSum", "MatexGather", "MatexStart"}
+            assert (bool(programs) and not left) == expected, left
+
+
+def trained(loss_of, weights, *batches):
+    @tf.function(jit_compile=True, reduce_retracing=True)
+    def step(*batch):
+        with tf.GradientTape() as tape:
+            loss = loss_of(*batch)
+        for weight, gradient in zip(weights, tape.gradient(loss, weights)):
+            weight.assign_sub(0.05 * tf.convert_to_tensor(gradient))
+        return loss
+
+    return [step(*map(tf.constant, batch)) for batch in batches], weights
+
+
+@case
+def four_normalized_blocks_are_one_program():
+    blocks = [(layers.Dense(6), layers.BatchNormalization()) for _ in range(4)]
+    model, x = around(*sum(blocks, ())), data(23, 6)  # the last batch has one row
+    with one_program():
+        return fit(model, x, data(23, 2), options=COMPILED), model.predict(x, verbose=0)
+
+
+@case(keras=3)
+def a_program_draws_xlas_own_numbers():
+    model = around(layers.Dropout(0.4), layers.GaussianNoise(0.3))
+    with one_program():
+        return fit(model, data(22, 6), data(22, 2), options=COMPILED)
+
+
+@case
+def a_program_with_an_embedding_and_a_recurrent_layer():
+    stack = [layers.Embedding(9, 4), layers.GRU(5), layers.Dense(2)]
+    model = keras.Sequential([keras.Input((4,), dtype="int32"), *stack])
+    with one_program():
+        return fit(model, data(18, 4, classes=9), data(18, 2), options=COMPILED, epochs=1)
+
+
+@case
+def collectives_in_a_programs_loops_and_branches():
+    w = tf.Variable(data(6, 6))
+
+    def loss_of(x, turns):
+        def turn(i, h):
+            h = tf.tanh(h @ w)
+            return i + 1, h - tf.reduce_mean(h, 0) / (2 + tf.reduce_max(h))
+
+        _, h = tf.while_loop(lambda i, _: i < turns, turn, (0, x), maximum_iterations=3)
+        flipped = lambda: tf.reduce_sum((h @ w)[::-1] * x)  # noqa: E731
+        return tf.cond(turns > 2, flipped, lambda: tf.reduce_mean((h @ w) ** 2))
+
+    with one_program():
+        return trained(loss_of, [w], (data(7, 6), 3), (data(7, 6), 2))
+
+
+@case
+def sizes_that_depend_on_values_keep_the_collectives_outside():
+    w = tf.Variable(data(6, 2))
+
+    def loss_of(x):
+        return tf.reduce_sum(tf.sin(tf.boolean_mask(x, x[:, 0] > -0.5) @ w))
+
+    with one_program(expected=False):
+        return trained(loss_of, [w], (data(20, 6),))
+
+
+@case
+def a_compiled_function_under_a_tape():
+    model, x = around(), tf.constant(data(9, 6))
+    forward = tf.function(model, jit_compile=True)
+
+    def gradients():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(forward(x)))
+        return tape.gradient(loss, model.trainable_weights)
+
+    return gradients(), tf.function(gradients)()
+
+
+if __name__ == "__main__":
+    main()
