@@ -79,6 +79,7 @@ def _ratios(heat: Heat) -> dict[str, str]:
         ("matex", "ceiling"),
         ("matex_local", "ceiling"),
         *(("matex", rival) for rival in _RIVALS),
+        ("matex_compiled", "compiled_one_core"),
         ("matex_fp16", "matex"),
         ("matex_bf16", "matex"),
         ("matex_tf215", "ceiling_tf215"),

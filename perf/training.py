@@ -22,7 +22,7 @@ import report
 from harness.contenders import CONTENDERS, Contender, default_names
 from harness.jobs import Job, JobError
 from harness.links import LINKS, Link, Network
-from harness.workloads import WORKLOADS
+from harness.workloads import BY_REQUEST, WORKLOADS
 
 
 class Tournament:
@@ -70,7 +70,10 @@ class Tournament:
 
     def _start(self, contender: Contender) -> Job:
         python = _python(contender, self._options)
-        return Job(contender, python, self._network.prefix, self._links[0].environment)
+        environment = dict(self._links[0].environment)
+        if self._options.gpu:  # All contenders are alive at once, so none may take all the memory.
+            environment |= {"PERF_GPU": "1", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+        return Job(contender, python, self._network.prefix, environment)
 
     def _build(self, model: str) -> dict[str, Any]:
         names = self._options.contenders or default_names(self._links[0].tcp, model)
@@ -96,10 +99,12 @@ class Tournament:
         carried = (self._network.bytes_carried() - before) / steps
         seconds = max(reply["seconds"] for reply in replies)
         bound_to_link = contender.communicates and (contender.mpi or link.tcp)
-        if bound_to_link and (fault := link.fault(carried, seconds, result["dense_bytes"])):
+        # We may send activations in a gradient's place, so our core's own count is the measure.
+        due = min(result["dense_bytes"], replies[0]["sent"] or result["dense_bytes"])
+        if bound_to_link and (fault := link.fault(carried, seconds, due)):
             raise JobError(f"{contender.name}: {fault}")
         result["seconds"].append(seconds)
-        result["link_bytes"].append(carried)
+        result["link_bytes"].append(round(carried))
         result["rss"] = [reply["rss"] for reply in replies]
 
     def _finish(self, job: Job) -> None:
@@ -131,7 +136,7 @@ def _python(contender: Contender, options: argparse.Namespace) -> str:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    models = [name for name in WORKLOADS if name != "tiny"]
+    models = [name for name in WORKLOADS if name not in BY_REQUEST]
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=models)
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
@@ -139,6 +144,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--steps", type=report.positive, default=2, help="timed steps in a turn")
     parser.add_argument("--horovod-python", default="", help="the one that horovod_env.sh builds")
     parser.add_argument("--released-python", default="", help="one with an earlier matex-comm")
+    parser.add_argument("--gpu", action="store_true", help="let the contenders use the GPUs")
     parser.add_argument("--json", type=Path, default=Path("training.json"))
     options = parser.parse_args()
     for name in options.contenders or ():

@@ -129,8 +129,19 @@ cdef void share_kernel(void* state, void* context) noexcept nogil:
     pass_through(context, 2)
 
 
+cdef int64_t first_rows = 0
+
+
+def take_rows():
+    """The rows of the first data that the ranks have compared since the last call, or 0."""
+    global first_rows
+    rows, first_rows = first_rows, 0
+    return rows
+
+
 cdef bint inputs_match(void* context, int first, bint thorough, bint* same) noexcept nogil:
     """Compare fingerprints. Of a large tensor, a different sample is taken each time."""
+    global first_rows
     cdef uint64_t signature = AGREE, digest = 0
     cdef int64_t size, stride
     cdef Tensor x
@@ -138,6 +149,8 @@ cdef bint inputs_match(void* context, int first, bint thorough, bint* same) noex
     for i in range(first, tf.NumInputs(context)):
         if not read_input(context, i, &x):
             return False
+        if x.rank and i == first and not first_rows:
+            first_rows = x.dims[0]
         size = bytes_from(&x, 0)
         stride = 1 if thorough else 1 + size // SAMPLED_BYTES
         signature = mix(mix(signature, x.dtype), x.rank)

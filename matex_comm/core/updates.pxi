@@ -4,6 +4,9 @@
 # whole block to TensorFlow, which never writes to memory that it does not own. So every variable
 # is whole on every rank at all times, and nothing is gathered. A block is used again only when no
 # rank has a tensor in it.
+#
+# The gradient of a layer whose weights are split arrives as this rank's rows. Those are then its
+# part of the update.
 
 from posix.mman cimport MADV_REMOVE, madvise
 from posix.unistd cimport getpid
@@ -133,12 +136,33 @@ cdef void end_block_loan(void* data, size_t size, void* loans) noexcept nogil:
         atomic_add(<int64_t*>loans, -1)
 
 
+cdef inline bint is_rows(Formula* formula, Tensor* x) noexcept nogil:
+    return x.rank and bytes_from(x, 0) != formula.count * <int64_t>sizeof(float)
+
+
+cdef int64_t row_of(Formula* formula, Tensor* inputs) noexcept nogil:
+    """The elements in a row, if an input has only this rank's rows; else 0."""
+    cdef Step* steps = <Step*>(formula + 1)
+    cdef int64_t i
+    for i in range(formula.size):
+        if steps[i].code == LOAD and is_rows(formula, &inputs[steps[i].a]):
+            return max(bytes_from(&inputs[steps[i].a], 1) // <int64_t>sizeof(float), 1)
+    return 0
+
+
+cdef int64_t boundary(int64_t count, int64_t row, int64_t part, int64_t parts) noexcept nogil:
+    """Where a part begins. Rows are shared out as a span's are."""
+    if row:
+        return row * (count // row // parts * part + min(part, count // row % parts))
+    return min(count, round_up(count * part // parts, LINE))
+
+
 cdef void evaluate(
     Formula* formula, Tensor* inputs, float** outputs, int64_t begin, int64_t end, float* room
 ) noexcept nogil:
     cdef Step* steps = <Step*>(formula + 1)
     cdef const float* values[MAX_STEPS]
-    cdef int64_t i, k
+    cdef int64_t i, k, first = begin
     cdef int n
     for i in range(formula.size):
         values[i] = room + i * STRIP
@@ -153,7 +177,8 @@ cdef void evaluate(
             elif steps[i].code != LOAD:
                 calculate(steps[i].code, room + i * STRIP, values[steps[i].a], values[steps[i].b], n)
             elif inputs[steps[i].a].rank:
-                values[i] = <float*>inputs[steps[i].a].data + begin
+                k = first if is_rows(formula, &inputs[steps[i].a]) else 0
+                values[i] = <float*>inputs[steps[i].a].data + begin - k
         begin += n
 
 
@@ -161,60 +186,75 @@ cdef inline Formula* following(Formula* formula) noexcept nogil:
     return <Formula*>(<Step*>(formula + 1) + formula.size)
 
 
-cdef int64_t bytes_stored(Formula* formula, Formula* end, Tensor* inputs) noexcept nogil:
+cdef int64_t bytes_stored(Formula* formula, Formula* end, Tensor* inputs, bint takes_rows) noexcept nogil:
     """-1 if an input lacks the size that was declared for it."""
-    cdef int64_t i, size = 0
+    cdef int64_t i, row, mine, size = 0
     cdef Step* steps
+    cdef Tensor* x
     while formula < end:
-        steps = <Step*>(formula + 1)
+        steps, row = <Step*>(formula + 1), row_of(formula, inputs)
+        if (row and not takes_rows) or not inputs[formula.like].rank:
+            return -1
+        mine = boundary(formula.count, row, job.rank + 1, job.size)
+        mine -= boundary(formula.count, row, job.rank, job.size)
         for i in range(formula.size):
             if steps[i].code == STORE:
                 size += round_up(formula.count * sizeof(float), LINE)
-            elif steps[i].code == LOAD and (inputs[steps[i].a].rank or steps[i].a == formula.like):
-                if bytes_from(&inputs[steps[i].a], 0) != formula.count * <int64_t>sizeof(float):
+            elif steps[i].code == LOAD:
+                x = &inputs[steps[i].a]
+                if is_rows(formula, x) and bytes_from(x, 0) != mine * <int64_t>sizeof(float):
                     return -1
         formula = following(formula)
     return size
 
 
+cdef float* lend(void* context, int index, Tensor* like, int64_t block, int64_t at) noexcept nogil:
+    cdef char* data = pool.blocks[block].data + at
+    atomic_add(&pool.loans[block], 1)
+    cdef void* loan = tf.NewTensor(
+        FLOAT32, like.dims, like.rank, data, bytes_from(like, 0), end_block_loan, &pool.loans[block]
+    )
+    tf.SetOutput(context, index, loan, status())
+    tf.DeleteTensor(loan)
+    return <float*>data
+
+
 cdef void update(void* context, Kernel* kernel, Tensor* program, Tensor* inputs, float** outputs) noexcept nogil:
     cdef Formula* formula = <Formula*>program.data
     cdef Formula* end = <Formula*>(program.data + bytes_from(program, 0))
-    cdef int64_t i, block, part, parts, size = bytes_stored(formula, end, inputs), at = 0
+    cdef int64_t i, block, row, part, parts, first, last, at = 0
+    cdef int64_t size = bytes_stored(formula, end, inputs, kernel.flag)
     cdef uint64_t signature = fingerprint(program.data, bytes_from(program, 0), 1, 0)
     cdef float[MAX_STEPS * STRIP] room
     cdef Step* steps
-    cdef Tensor* like
-    cdef void* loan
+    cdef Tensor like
     if size < 0:
         refuse(context, "matex: a gradient or a variable does not have the shape declared for it")
         return
     enter(kernel.what)
     block = take_block(signature, round_up(size, PAGE))
     end_wait(COLLECTIVE, -1, 0)
-    part = job.local_rank if block >= 0 else 0
-    parts = job.local_size if block >= 0 else 1
     while formula < end:
-        steps, like = <Step*>(formula + 1), &inputs[formula.like]
+        steps, like, row = <Step*>(formula + 1), inputs[formula.like], row_of(formula, inputs)
+        if row:
+            like.dims[0] = formula.count // row
         for i in range(formula.size):
             if steps[i].code == STORE and block < 0:
-                outputs[steps[i].b] = <float*>new_output(context, steps[i].b, like)
+                outputs[steps[i].b] = <float*>new_output(context, steps[i].b, &like)
             elif steps[i].code == STORE:
-                outputs[steps[i].b] = <float*>(pool.blocks[block].data + at)
-                atomic_add(&pool.loans[block], 1)
-                loan = tf.NewTensor(
-                    FLOAT32, like.dims, like.rank, outputs[steps[i].b], bytes_from(like, 0),
-                    end_block_loan, &pool.loans[block],
-                )
-                tf.SetOutput(context, steps[i].b, loan, status())
-                tf.DeleteTensor(loan)
-                at += round_up(bytes_from(like, 0), LINE)
-        evaluate(
-            formula, inputs, outputs,
-            min(formula.count, round_up(formula.count * part // parts, LINE)),
-            min(formula.count, round_up(formula.count * (part + 1) // parts, LINE)),
-            room,
-        )
+                outputs[steps[i].b] = lend(context, steps[i].b, &like, block, at)
+                at += round_up(bytes_from(&like, 0), LINE)
+        part, parts = job.local_rank, job.local_size
+        if block < 0 and not row:
+            part, parts = 0, 1
+        first = boundary(formula.count, row, part, parts)
+        last = boundary(formula.count, row, part + 1, parts)
+        evaluate(formula, inputs, outputs, first, last, room)
+        for i in range(formula.size if block < 0 and row else 0):  # the script keeps every block
+            if steps[i].code == STORE:
+                begin_wait(kernel.what)
+                begin_gather(signature, <char*>(outputs[steps[i].b] + first), last - first, sizeof(float))
+                end_gather(<char*>outputs[steps[i].b], <char*>(outputs[steps[i].b] + first), sizeof(float))
         formula = following(formula)
     begin_wait(kernel.what)
     if block >= 0:

@@ -53,6 +53,11 @@ def divided() -> float | None:
     return part / whole if whole else None
 
 
+def bytes_sent() -> int:
+    """By matex-comm's core, so far."""
+    return sys.modules["matex_comm._core"].statistics()["bytes_sent"] if matex_engaged() else 0
+
+
 def memory() -> Message:
     """This process's resident bytes, now and at their peak."""
     with open("/proc/self/status") as status:

@@ -16,6 +16,7 @@ class Contender:
     horovod_python: bool = False  # Runs on TensorFlow 2.15, and is compared only with its like.
     released_python: bool = False  # Runs on an earlier release of matex-comm.
     stop_when_idle: bool = True
+    crowded: bool = False  # Its ranks may share cores, so only their CPU time means anything.
     environment: dict[str, str] = field(default_factory=dict)
 
 
@@ -38,8 +39,10 @@ CONTENDERS = {
         ONE_CORE,
         replace(ONE_CORE, name="two_cores", cores_per_rank=2),
         replace(ONE_CORE, name="compiled", cores_per_rank=2, environment={"PERF_XLA": "1"}),
+        replace(ONE_CORE, name="compiled_one_core", environment={"PERF_XLA": "1"}),
         _CEILING,
         MATEX,
+        replace(MATEX, name="matex_compiled", environment={"PERF_XLA": "1"}),
         replace(MATEX, name="released", released_python=True),
         replace(MATEX, name="matex_local", shares=2, environment={"MATEX_BATCH": "local"}),
         replace(MATEX, name="matex_no_overlap", environment={"MATEX_OVERLAP": "0"}),

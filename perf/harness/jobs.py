@@ -54,7 +54,7 @@ class Job:
             "TF_NUM_INTEROP_THREADS": str(contender.cores_per_rank),
             "OMP_NUM_THREADS": str(contender.cores_per_rank),
             "TF_CPP_MIN_LOG_LEVEL": "2",
-            "CUDA_VISIBLE_DEVICES": "",
+            **({} if "PERF_GPU" in (environment or {}) else {"CUDA_VISIBLE_DEVICES": ""}),
             "HYDRA_IFACE": "lo",
             "no_proxy": "127.0.0.1",
             **(environment or {}),
@@ -155,6 +155,8 @@ class Job:
 def _commands(contender: Contender, python: str) -> list[list[str]]:
     """One command for each process, or one `mpirun` for all. Ranks are pinned from birth."""
     cores, each = sorted(os.sched_getaffinity(0)), contender.cores_per_rank
+    if contender.crowded:
+        cores *= contender.ranks
     if len(cores) < contender.ranks * each:
         raise SystemExit(f"{contender.name} needs {contender.ranks * each} cores, not {len(cores)}")
     script = str(_PERF / "workers" / contender.script)

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 class Workload:
     batch: int  # Global: ranks share it.
     size: int  # The side of an image, the length of a sequence or the number of features.
-    adam: bool = False  # Or else momentum. Such a workload is named after its model, with `_adam`.
+    adam: bool = False  # Or else momentum.
 
 
+# Each is named after its model. `_full` has the paper's images.
 WORKLOADS = {
     "alexnet": Workload(batch=160, size=67),
     "googlenet": Workload(batch=64, size=64),
@@ -25,9 +26,14 @@ WORKLOADS = {
     "segmentation": Workload(batch=16, size=128),
     "mlp_adam": Workload(batch=64, size=2048, adam=True),
     "transformer_adam": Workload(batch=48, size=64, adam=True),
+    "alexnet_full": Workload(batch=64, size=227),
+    "googlenet_full": Workload(batch=16, size=224),
+    "inception_v3_full": Workload(batch=8, size=299),
+    "resnet50_full": Workload(batch=8, size=224),
     "balanced": Workload(batch=5632, size=512),
     "tiny": Workload(batch=64, size=128),
 }
+BY_REQUEST = ("tiny", "balanced", *(name for name in WORKLOADS if name.endswith("_full")))
 
 # For the projection: the usual ImageNet images, and global batches that we chose.
 FULL_SIZE = {

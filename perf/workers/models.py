@@ -160,9 +160,7 @@ BUILDERS: dict[str, Callable[[int], keras.Model]] = {
         tiny,
     )
 }
-
-
-BUILDERS |= {"mlp_adam": mlp, "transformer_adam": transformer}
+BUILDERS |= {name + end: build for name, build in BUILDERS.items() for end in ("_adam", "_full")}
 
 
 def optimizer(adam: bool = False) -> keras.optimizers.Optimizer:

@@ -51,8 +51,8 @@ class Trainer:
         self._step: Any = None
         self._batch: tuple[Any, ...] = ()
 
-    def build(self, name: str, shares: int) -> channel.Message:
-        """Make the model, take this rank's one of `shares` parts of the batch, and warm up."""
+    def build(self, name: str, shares: int, times: int = 1) -> channel.Message:
+        """Make the model, take this rank's one of `shares` parts of `times` batches, warm up."""
         exchange, workload = self._exchange, WORKLOADS[name]
         tf.keras.utils.set_random_seed(0)
         with exchange.scope():
@@ -71,7 +71,7 @@ class Trainer:
         self._model, self._step = model, exchange.compile(step)
         self._batch = tf.nest.map_structure(
             lambda rows: tf.constant(np.split(rows, shares)[channel.rank() % shares]),
-            models.synthetic_batch(model, workload.batch),
+            models.synthetic_batch(model, times * workload.batch),
         )
         began = time.monotonic()
         self._step(*self._batch)
@@ -94,9 +94,16 @@ class Trainer:
 
     def run(self, steps: int, start: float) -> channel.Message:
         channel.sleep_until(start)
+        sent, cpu = channel.bytes_sent(), time.process_time()
         for _ in range(steps):
             self._step(*self._batch)
-        return {"seconds": (time.monotonic() - start) / steps, **channel.memory()}
+        tf.test.experimental.sync_devices()
+        return {
+            "seconds": (time.monotonic() - start) / steps,
+            "cpu_seconds": (time.process_time() - cpu) / steps,
+            "sent": (channel.bytes_sent() - sent) / steps,
+            **channel.memory(),
+        }
 
     def finish(self) -> channel.Message:
         """Report a checksum of the weights, and free the model for the other contenders' sake."""

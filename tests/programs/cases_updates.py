@@ -1,6 +1,7 @@
 """The update of large variables, which the core fuses and the ranks of a host divide."""
 
 import inspect
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -143,19 +144,38 @@ def several_updates_in_one_graph_and_in_another_order_on_each_rank():
     return steps(data(9, 70)), steps(data(9, 70)), first, second
 
 
-@case(divided=0.5)
-def a_slow_link_carries_activations_instead_of_a_wide_layers_gradient():
-    model, optimizer, ranks = (
-        around(layers.Dense(500), layers.Dense(500)),
-        optimizers.SGD(0.01),
-        world.current(),
-    )
-    step, usual, ranks.byte_seconds = stepper(model, optimizer), ranks.byte_seconds, 8e-9
+def sent_by(function):
     before = _core.statistics()["bytes_sent"]
-    step(data(9, 6))
-    ranks.byte_seconds = usual
-    assert _core.statistics()["bytes_sent"] - before < 500 * 500
-    return model.get_weights()
+    return function(), _core.statistics()["bytes_sent"] - before
+
+
+@case(divided=0.6, rtol=1e-3)
+def wide_layers_send_no_gradient_once_fit_has_shown_its_batch():
+    """On one host their weights are split, and between hosts their activations travel."""
+    ranks = world.current()
+    stack = [layers.Dense(601, "tanh"), layers.Dense(515, "tanh"), layers.Dropout(0.1)]
+    model, x = around(*stack, layers.Dense(520, "tanh", kernel_regularizer="l2")), data(34, 6)
+    optimizer = optimizers.AdamW(1e-3, epsilon=1e-3, global_clipnorm=0.5)
+    with mock.patch.object(ranks, "byte_seconds", 8e-9 * (ranks.sharers < ranks.size)):
+        result = fit(model, x, x[:, :2], "mse", optimizer, epochs=1)  # the last batch has one row
+    history, sent = sent_by(lambda: model.fit(x, x[:, :2], batch_size=11, verbose=0).history)
+    assert sent < 4 * 515 * 520
+    return result, history, state(model, optimizer)
+
+
+@case(divided=0.6)
+def the_script_reads_a_split_gradient_whole():
+    kernel = tf.Variable(data(523, 530) / 20)
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.tanh(tf.tanh(x @ kernel) @ tf.transpose(kernel)) * x)
+        gradient = tape.gradient(loss, kernel)
+        kernel.assign_sub(gradient * 9)
+        return gradient
+
+    return step(data(5, 523)), step(data(5, 523)), kernel
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.tensorflow import consistency, context, private, xla
 from matex_comm.tensorflow.calls import pairs, plans
@@ -29,6 +30,20 @@ class _Record:
     models: list[Any]  # weak references to the Keras layers that it calls
     unranked: list[int]  # the arguments whose rank is known only at the call
     divided: dict[tuple[int, ...], Divided | None] = field(default_factory=dict)  # by those ranks
+
+
+@dataclass
+class _Provisional:
+    """A plan that serves until a run has shown how many rows the data has."""
+
+    run: Divided
+    rows: int = 0
+
+    def __call__(self, args: list[Tensor]) -> list[Tensor]:
+        _core.take_rows()
+        results = self.run(args)
+        self.rows = max(world.current().numbers(_core.take_rows(), "the first run of a graph"))
+        return results
 
 
 _records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
@@ -67,6 +82,8 @@ def _divided(function: Any, args: tuple[Tensor, ...]) -> Divided | None:
             consistency.adopt(model)
         record.divided[ranks] = _divide(function, args, record.unranked)
         consistency.start_alike(private.variables_of(private.trace_of(function)))
+    if isinstance(first := record.divided[ranks], _Provisional) and first.rows:
+        record.divided[ranks] = _divide(function, args, record.unranked, first.rows)
     return record.divided[ranks]
 
 
@@ -80,7 +97,9 @@ def _survey(function: Any) -> _Record:
     )
 
 
-def _divide(function: Any, args: tuple[Tensor, ...], unranked: list[int]) -> Divided | None:
+def _divide(
+    function: Any, args: tuple[Tensor, ...], unranked: list[int], rows: int | None = None
+) -> Divided | None:
     pair, library = pairs.pair_of(function), reading.Library([function])
 
     def read() -> Graph:
@@ -96,10 +115,11 @@ def _divide(function: Any, args: tuple[Tensor, ...], unranked: list[int]) -> Div
     if not pair and (program := library.compiled_around(rules.HEAVY)) and xla.transport():
         library.program = program
     name = f"The function '{private.trace_of(function).name}'"
-    plan = plans.agreed(read, name, _identities([*args, *(pair.captures if pair else ())]))
+    plan = plans.agreed(read, name, _identities([*args, *(pair.captures if pair else ())]), rows)
     if plan is None:
         return None
-    return pair.part(plan) if pair else writing.Registered(plan.graph)
+    divided = pair.part(plan) if pair else writing.Registered(plan.graph)
+    return _Provisional(divided) if plan.wants_rows else divided
 
 
 def _identities(args: list[Tensor]) -> list[int]:

@@ -14,7 +14,7 @@ _THREADS_BEATEN = 4  # one pass on one thread is as quick as TensorFlow's passes
 
 
 def agreed(
-    read: Callable[[], Graph], name: str, identities: Sequence[int] = ()
+    read: Callable[[], Graph], name: str, identities: Sequence[int] = (), rows: int | None = None
 ) -> partition.Plan | None:
     """None, on all ranks, if the graph must run whole."""
     job = world.current()
@@ -27,6 +27,8 @@ def agreed(
         fuses=job.threads <= _THREADS_BEATEN * job.sharers,  # the core updates on one thread
         byte_cost=0 if on_gpu else job.byte_seconds * job.threads * _MULTIPLY_ADDS_A_SECOND,
         on_gpu=on_gpu,
+        on_one_host=job.sharers == job.size,
+        rows=rows,
     )
     for attempt in (ranks, ranks._replace(fuses=False)):  # ranks may update in different orders
         plan = _plan(read, attempt, name, identities)

@@ -11,6 +11,7 @@ from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition import agreement
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
+from matex_comm.tensorflow.partition.costs import Prices
 from matex_comm.tensorflow.partition.emission import programs
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
 from matex_comm.tensorflow.partition.emission.traffic import Job
@@ -26,12 +27,15 @@ class Ranks(NamedTuple):
     fuses: bool = True  # whether the core takes the optimizer's arithmetic over
     byte_cost: float = 0  # multiply-adds in the time that a sum takes for each byte
     on_gpu: bool = False  # where two ranks that run the same op may round apart
+    on_one_host: bool = True
+    rows: int | None = None  # of the data that the graph has been seen to get
 
 
 class Plan(NamedTuple):
     graph: Graph
     signature: int  # all ranks' must be equal
     splits: dict[int, tuple[int, Value]]  # for each split input of LATER: its axis and its span
+    wants_rows: bool  # whether `Ranks.rows` may give a much better plan
 
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
@@ -44,7 +48,8 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
     for caller in plan.graph.graphs():
         for node in [node for node in caller.nodes if node.op == reading.PROGRAM]:
             programs.call(caller, node, inner[node.attr("_number")].graph)
-    return plan._replace(signature=hash(tuple(each.signature for each in (plan, *inner))))
+    signatures, wants_rows = zip(*((each.signature, each.wants_rows) for each in (plan, *inner)))
+    return plan._replace(signature=hash(signatures), wants_rows=any(wants_rows))
 
 
 def _program(graph: Graph, ranks: Ranks) -> Plan:
@@ -66,10 +71,12 @@ def _divide(
     containers = Containers(graph)
     held = ir.conditional(graph.nodes)
     agreement.compare_data(graph, data, containers, held)
-    planner = Planner(graph, Analysis(graph, containers, held), ranks.size, ranks.byte_cost)
+    shares_updates = ranks.on_one_host and any(node.op == updates.UPDATE for node in graph.walk())
+    prices = Prices(ranks.byte_cost, shares_updates, ranks.rows)
+    planner = Planner(graph, Analysis(graph, containers, held), ranks.size, prices)
     job = Job(planner, ranks.rank, ranks.bucket_bytes, ranks.overlap, ranks.on_gpu)
     emitter = Emitter(job, graph, {})
     divided = emitter.emit([WHOLE] * len(graph.outputs))
     identities = identities or range(len(graph.args))
     signature = agreement.signature(graph, identities, job.sent, divided)
-    return Plan(divided, signature, emitter.splits), planner
+    return Plan(divided, signature, emitter.splits, planner.costs.wants_rows()), planner

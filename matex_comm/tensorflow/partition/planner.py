@@ -7,11 +7,12 @@ cheap ops that feed it.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
-from matex_comm.tensorflow.graphs import ir
+from matex_comm.tensorflow.graphs import ir, updates
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.analysis import Analysis, origin
 from matex_comm.tensorflow.partition.containers import Access, Contents
+from matex_comm.tensorflow.partition.costs import Costs, Prices
 from matex_comm.tensorflow.partition.dims import Dim, Scope
 from matex_comm.tensorflow.partition.flow import Flow, flow_of
 from matex_comm.tensorflow.partition.placements import (
@@ -31,13 +32,14 @@ _ADD = ("AddN", "AddV2", "Add", "Sub")
 
 
 class Planner:
-    def __init__(self, top: Graph, analysis: Analysis, size: int, byte_cost: float) -> None:
-        self.analysis, self.size, self._byte_cost = analysis, size, byte_cost
+    def __init__(self, top: Graph, analysis: Analysis, size: int, prices: Prices) -> None:
+        self.analysis, self.size, self.costs = analysis, size, Costs(analysis, size, prices)
         self.steps: dict[Node, Step] = {}  # an op without one runs whole
         self.placements: dict[Value, Placement] = defaultdict(lambda: WHOLE)
         self._slots: dict[tuple[Node, int], Placement] = {}  # of loops' and branches' outputs
         self._readers = {graph: graph.readers() for graph in top.graphs()}
         self._sliced: dict[tuple[Value, int], Span] = {}
+        self._features: dict[Value, Span] = {}  # inputs of layers whose weights are split
         self._changed = True
         while self._changed:  # a container is cut once, by its first cut item
             self._changed = False
@@ -75,10 +77,13 @@ class Planner:
                 step = self._nested(node, flow, scope)
             elif opened := self.analysis.containers.opened_by(node):
                 step = self._container(node, *opened)
+            elif node.op == updates.UPDATE:
+                step = self._update(node)
             elif node.op in MEASURES:
                 step = Step([None] * len(node.inputs), [WHOLE] * len(node.outputs))
             else:
                 step = self._carry(node, graph, in_loop) or self._cut(node, scope)
+                step = None if step and self._sends_activations(node, step) else step
             self._take(node, step)
 
     def _take(self, node: Node, step: Step | None) -> None:
@@ -118,6 +123,8 @@ class Planner:
         rule = self.analysis.rules.get(node)
         if not rule or not rule.lengths:
             return None
+        if node.op == "MatMul" and (step := self._across_weights(node, rule, scope)):
+            return step
         split: dict[tuple[Hashable, Span], int] = defaultdict(int)
         for value, axes in zip(node.inputs, rule.inputs):
             placement = self.placements[value]
@@ -126,26 +133,47 @@ class Planner:
         for (label, span), size in sorted(split.items(), key=lambda item: -item[1]):
             if step := self._along(node, rule, label, span):
                 sums = [v for v, p in zip(node.outputs, step.gives) if isinstance(p, Partial)]
-                if node.op in HEAVY:
-                    return None if sums and self._gathers_better(node, rule, step) else step
-                if sum(map(self.analysis.size, sums)) <= size:
+                if node.op in HEAVY or sum(map(self.analysis.size, sums)) <= size:
                     return step
         if node.op in HEAVY:
             steps = (self._along(node, rule, *cut) for cut in self._beginnings(node, rule, scope))
             return next(filter(None, steps), None)
         return None
 
-    def _gathers_better(self, node: Node, rule: Rule, step: Step) -> bool:
-        """Where a layer's weights outweigh its activations, it is quicker to send those, and for
-        every rank to compute the whole gradient. Unknown sizes give no ground for that."""
-        shapes = [self.analysis.shape(value) for value in node.outputs]
-        work = dims.resolve(rule.arithmetic(shapes)) if rule.arithmetic and all(shapes) else None
-        if not isinstance(work, int):
+    def _across_weights(self, node: Node, rule: Rule, scope: Scope) -> Step | None:
+        """Split a wide matrix of weights by its rows, which lie together in memory; and with it
+        the layer's input, by its features, and so the gradient."""
+        (x, w), (left, right) = node.inputs, rule.inputs
+        if left[1] == "m" and origin(x) in self._features:
+            return self._along(node, rule, "m", self._features[origin(x)])
+        if not (self.analysis.facts[w].weight and left[0] == "m"):
+            return None
+        if not self.costs.splits_weights(x, w, self.analysis.shape(x)[0]):
+            return None
+        total = self.analysis.shape(w)[0]
+        span = Span(total, scope.home(total))
+        if right[0] == "k":
+            self._features[origin(x)] = span
+        return self._along(node, rule, right[0], span)
+
+    def _update(self, node: Node) -> Step | None:
+        """It takes such a gradient as it lies."""
+        wants = wholes(node.inputs)
+        for place, value in enumerate(node.inputs):
+            placement = self.placements[value]
+            if isinstance(placement, Split) and placement.span in self._features.values():
+                is_rows = (
+                    placement.axis == 0 and self.analysis.shape(value)[0] == placement.span.total
+                )
+                wants[place] = placement if is_rows else WHOLE
+        return Step(list(wants), wholes(node.outputs)) if set(wants) != {WHOLE} else None
+
+    def _sends_activations(self, node: Node, step: Step) -> bool:
+        rule, shapes = self.analysis.rules.get(node), [*map(self.analysis.shape, node.outputs)]
+        if not (rule and rule.arithmetic and isinstance(step.gives[0], Partial) and all(shapes)):
             return False
         parts = [v for v, want in zip(node.inputs, step.wants) if isinstance(want, Split)]
-        # A gather moves half of what a sum of as many bytes does.
-        saved = self.analysis.size(node.outputs[0]) - sum(map(self.analysis.size, parts)) / 2
-        return saved * node.outputs[0].dtype.size * self._byte_cost > 2 * work
+        return self.costs.sends_activations(node.outputs[0], parts, rule.arithmetic(shapes))
 
     def _beginnings(self, node: Node, rule: Rule, scope: Scope) -> Iterator[tuple[Hashable, Span]]:
         """First the rows that another op has taken, then the outermost axes of the data."""

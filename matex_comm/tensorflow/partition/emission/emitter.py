@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from matex_comm.tensorflow.graphs import rounding
+from matex_comm.tensorflow.graphs import rounding, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.dims import Scope, Symbol
@@ -137,6 +137,8 @@ class Emitter:
             ends = list({value.node: None for value in outputs})
         else:
             made = self._b.copy(node, inputs)
+            if step and node.op == updates.UPDATE:
+                made.set(flag=1)  # some inputs are this rank's rows
             outputs, ends = made.outputs, [made]
         if self._job.on_gpu and not step and node not in self._analysis.held:
             outputs = self._rank_0s(node, outputs)

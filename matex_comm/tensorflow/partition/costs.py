@@ -1,0 +1,73 @@
+"""What to do with a layer whose weights far outweigh its activations.
+
+Dividing its rows leaves each rank all the weights to read, and a whole gradient to send. On one
+host the ranks divide the weights instead, and between hosts they send the activations.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from matex_comm.tensorflow.graphs.ir import Value
+from matex_comm.tensorflow.partition import dims
+from matex_comm.tensorflow.partition.analysis import Analysis
+from matex_comm.tensorflow.partition.dims import Dim
+
+_WIDE = 1 << 18  # elements: a smaller matrix stays in the cache, and is not worth two meetings
+# Passes over a layer's weights that a split of them saves, and over its activations that it adds,
+# besides one for each rank.
+_SAVED_PASSES, _ADDED_PASSES = 3, 14
+
+
+class Prices(NamedTuple):
+    byte_cost: float = 0  # multiply-adds in the time that a sum between hosts takes for each byte
+    shares_updates: bool = False  # each rank updates its rows of a variable for all the others
+    rows: int | None = None  # of the data that the graph has been seen to get
+
+
+class Costs:
+    def __init__(self, analysis: Analysis, size: int, prices: Prices) -> None:
+        self._analysis, self._size, self._prices = analysis, size, prices
+        self._in_doubt: set[Value] = set()
+
+    def wants_rows(self) -> bool:
+        """Whether the choice for most of the weights hangs on how many rows the data has."""
+        size = self._analysis.size
+        read = {v.node.inputs[0]: v for v in self._analysis.facts if v.node.op == "ReadVariableOp"}
+        # An optimizer's state may be twice the weights.
+        return 6 * sum(map(size, self._in_doubt)) > sum(map(size, read.values()))
+
+    def splits_weights(self, x: Value, weights: Value, rows: Dim) -> bool:
+        shape = self._analysis.shape(weights)
+        is_fixed = all(isinstance(length, int) for length in shape)
+        if not (self._prices.shares_updates and is_fixed and self._is_wide(weights)):
+            return False
+        likely = None if self._analysis.facts[x].weight else self._likely([rows], weights)
+        return (
+            likely is not None and _SAVED_PASSES * shape[0] > (self._size + _ADDED_PASSES) * likely
+        )
+
+    def sends_activations(self, gradient: Value, parts: list[Value], work: Dim) -> bool:
+        """Whether that is quicker, though every rank then computes the whole gradient."""
+        if not (self._prices.byte_cost and self._is_wide(gradient)):
+            return False
+        multiply_adds = self._likely([work], gradient)
+        sizes = [self._likely(self._analysis.shape(part), gradient) for part in parts]
+        if multiply_adds is None or None in sizes:
+            return False
+        # A gather moves half of what a sum of as many bytes does.
+        saved = self._analysis.size(gradient) - sum(filter(None, sizes)) / 2
+        return saved * gradient.dtype.size * self._prices.byte_cost > 2 * multiply_adds
+
+    def _is_wide(self, value: Value) -> bool:
+        return self._analysis.size(value) >= _WIDE
+
+    def _likely(self, lengths: Iterable[Dim], asking: Value) -> int | None:
+        """Their product, if all that is unknown is the rows of the data."""
+        size = dims.resolve(dims.product(lengths))
+        symbols = dims.symbols_of(size)
+        if not all(symbol.early and symbol.axis == 0 for symbol in symbols):
+            return None
+        if symbols and self._prices.rows is None:
+            self._in_doubt.add(asking)
+            return None
+        return dims.factor_of(size) * (self._prices.rows or 1) ** len(symbols)
