@@ -15,7 +15,7 @@ cdef extern from *:
     """
     #include <math.h>
     #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-    __attribute__((target_clones("avx2", "default")))
+    __attribute__((target_clones("avx512f", "avx2", "default")))
     #endif
     static void calculate(int code, float* restrict y, const float* a, const float* b, int n) {
     #define EACH(value) for (int i = 0; i < n; i++) y[i] = value; break
@@ -34,14 +34,32 @@ cdef extern from *:
             case 11: EACH(a[i] > 0 ? 1 : a[i] < 0 ? -1 : a[i]);
         }
     }
+
+    /* Past the cache, which spares reading what is about to be overwritten. */
+    #ifdef __SSE__
+    #include <xmmintrin.h>
+    static void stream(float* y, const float* x, int n) {
+        int i = 0;
+        for (; i < n && (size_t)(y + i) % 16; i++) y[i] = x[i];
+        for (; i + 4 <= n; i += 4) _mm_stream_ps(y + i, _mm_loadu_ps(x + i));
+        for (; i < n; i++) y[i] = x[i];
+    }
+    #define end_streams() _mm_sfence()
+    #else
+    #define stream(y, x, n) memcpy(y, x, (n) * sizeof(float))
+    #define end_streams()
+    #endif
     """
+    void stream(float*, const float*, int) noexcept nogil
+    void end_streams() noexcept nogil
+    void prefetch "__builtin_prefetch" (const void*) noexcept nogil
     void calculate(int, float*, const float*, const float*, int) noexcept nogil
 
 cdef enum:
     LOAD = 12
     STORE = 13
     MAX_STEPS = 128
-    STRIP = 256  # elements: all of a formula's intermediate values then stay in the nearest cache
+    STRIP = 128  # elements: all of a formula's intermediate values then stay in the nearest cache
     IDLE_UPDATES = 1024  # after which a free block's memory goes back to the system
 
 # The steps of a formula, by code. Each but the last two is TensorFlow's op of that name.
@@ -162,10 +180,12 @@ cdef void evaluate(
 ) noexcept nogil:
     cdef Step* steps = <Step*>(formula + 1)
     cdef const float* values[MAX_STEPS]
-    cdef int64_t i, k, first = begin
+    cdef int64_t[MAX_STEPS] firsts  # the element with which each input's data begins
+    cdef int64_t i, k
     cdef int n
     for i in range(formula.size):
         values[i] = room + i * STRIP
+        firsts[i] = begin if steps[i].code == LOAD and is_rows(formula, &inputs[steps[i].a]) else 0
         if steps[i].code == LOAD and inputs[steps[i].a].rank == 0:
             for k in range(STRIP):
                 room[i * STRIP + k] = (<float*>inputs[steps[i].a].data)[0]
@@ -173,13 +193,15 @@ cdef void evaluate(
         n = min(end - begin, <int64_t>STRIP)
         for i in range(formula.size):
             if steps[i].code == STORE:
-                memcpy(outputs[steps[i].b] + begin, values[steps[i].a], n * sizeof(float))
+                stream(outputs[steps[i].b] + begin, values[steps[i].a], n)
             elif steps[i].code != LOAD:
                 calculate(steps[i].code, room + i * STRIP, values[steps[i].a], values[steps[i].b], n)
             elif inputs[steps[i].a].rank:
-                k = first if is_rows(formula, &inputs[steps[i].a]) else 0
-                values[i] = <float*>inputs[steps[i].a].data + begin - k
+                values[i] = <float*>inputs[steps[i].a].data + (begin - firsts[i])
+                for k in range(STRIP * <int>sizeof(float) // LINE if end - begin >= 3 * STRIP else 0):
+                    prefetch(<const char*>(values[i] + 2 * STRIP) + k * LINE)
         begin += n
+    end_streams()
 
 
 cdef inline Formula* following(Formula* formula) noexcept nogil:
@@ -225,7 +247,8 @@ cdef void update(void* context, Kernel* kernel, Tensor* program, Tensor* inputs,
     cdef int64_t i, block, row, part, parts, first, last, at = 0
     cdef int64_t size = bytes_stored(formula, end, inputs, kernel.flag)
     cdef uint64_t signature = fingerprint(program.data, bytes_from(program, 0), 1, 0)
-    cdef float[MAX_STEPS * STRIP] room
+    cdef float[MAX_STEPS * STRIP + LINE] space
+    cdef float* room = <float*>round_up(<intptr_t>&space[0], LINE)
     cdef Step* steps
     cdef Tensor like
     if size < 0:

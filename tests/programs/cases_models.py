@@ -2,7 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
-from harness import around, case, data, fit, keras, layers, main
+from harness import around, case, data, fit, keras, layers, main, plans
 
 
 def custom(function, **attributes):
@@ -347,6 +347,24 @@ def a_tf_function_as_call_and_an_export_without_our_ops():
     loaded = tf.saved_model.load("exported")
     with open("exported/saved_model.pb", "rb") as file:
         return results, b"Matex" in file.read(), loaded.run(x)
+
+
+@case
+def batch_norm_meets_twice_a_step():
+    inputs = keras.Input((6,))
+    normalized = layers.BatchNormalization()(layers.Dense(4)(inputs) + 9)
+    model, x = keras.Model(inputs, layers.Dense(2)(normalized)), data(12, 6)
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.sin(model(x, training=True))
+        return tape.gradient(loss, [model.weights[0], *model.trainable_weights[2:]])
+
+    with plans() as graphs:
+        gradients = step()
+    assert all([node.op for node in graph.nodes].count("MatexSum") <= 2 for graph in graphs)
+    return gradients, model.get_weights()
 
 
 if __name__ == "__main__":

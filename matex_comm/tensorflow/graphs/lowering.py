@@ -7,7 +7,8 @@ import tensorflow as tf
 from matex_comm.tensorflow.graphs import ir, reading
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 
-# (x, axes) -> the mean and the mean square, in float64, with the reduced axes kept.
+# (x, axes) -> the mean and the mean square, in float64, with the reduced axes kept. With
+# `corrects`, the mean's rounding is measured and taken out.
 MOMENTS = "_Moments"
 Readers = dict[Value, list[Node | None]]
 Rewrite = Callable[[Builder, Node, Readers], dict[Value, Value]]
@@ -45,6 +46,8 @@ def _choose(node: Node) -> Rewrite | None:
         return _batch_norm_gradient if "Grad" in node.op else _batch_norm
     if node.op == "Sum" and node.inputs[1].node.op == "BroadcastGradientArgs":
         return _keep_axes
+    if node.op == "RealDiv":
+        return _divide_first
     is_draw = node.op.startswith("Stateless") or "Random" in node.op or "Normal" in node.op
     return _draw_as_xla_does if reading.COMPILE in node.attrs and is_draw else None
 
@@ -71,34 +74,56 @@ def _draw_as_xla_does(b: Builder, node: Node, readers: Readers) -> dict[Value, V
 
 
 def _join_moments(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
-    """A variance around a mean over rows. As one op, the ranks meet once for both."""
-    squares = node.inputs[0].node
-    if squares.op != "SquaredDifference" or node.outputs[0].dtype != tf.float32:
+    """A mean over rows, and the means of the deviations from it and of their squares. As one op,
+    the ranks meet once for all."""
+    x, axes = node.inputs[0], _constant(node.inputs[1])
+    if not (x.dtype == tf.float32 and node.attr("keep_dims") and axes and 0 in axes):
         return {}
-    x, centre = squares.inputs
-    mean = centre.node.inputs[0].node if centre.node.op == "StopGradient" else centre.node
-    axes = _constant(node.inputs[1])
-    if not (
-        mean.op == "Mean"
-        and mean.inputs[0] is x
-        and mean.attr("keep_dims")
-        and node.attr("keep_dims")
-        and axes
-        and 0 in axes
-        and axes == _constant(mean.inputs[1])
-        and set(node.control) <= {*mean.control}
-    ):
+
+    def users(values: list[Value], op: str) -> list[Node]:
+        found = {r: None for v in values for r in readers[v] if r and r.op == op}
+        return [reader for reader in found if {*reader.control} <= {*node.control}]
+
+    def made(nodes: list[Node]) -> list[Value]:
+        return [each.outputs[0] for each in nodes]
+
+    def about_the_mean(op: str) -> list[Value]:
+        return made([n for n in users(centres, op) if n.inputs[0] is x])
+
+    def means(values: list[Value]) -> list[Value]:
+        alike = (n for n in users(values, "Mean") if _constant(n.inputs[1]) == axes)
+        return made([each for each in alike if each.attr("keep_dims")])
+
+    centres = node.outputs + made(users(node.outputs, "StopGradient"))
+    deviations = about_the_mean("Sub")
+    squares = about_the_mean("SquaredDifference") + made(users(deviations, "Square"))
+    residues, variances = means(deviations), means(squares)
+    if not variances:
         return {}
-    dtypes = [tf.float64, tf.float64]
-    first, second = b.add(Node(MOMENTS, node.name, [x, mean.inputs[1]], dtypes=dtypes)).outputs
+    moments = b.add(Node(MOMENTS, node.name, node.inputs, dtypes=[tf.float64, tf.float64]))
+    moments.set(corrects=bool(residues))
+    first, second = moments.outputs
+    mean = b.cast(first, tf.float32)
     variance = b("Maximum", b("Sub", second, b("Square", first)), b.constant(0, tf.float64))
-    for reader in readers[squares.outputs[0]]:
-        if reader and reader.op == "Shape":
-            reader.inputs = [x]
+    residue = b("Sub", first, b.cast(mean, tf.float64))
+    about = b("AddV2", variance, b("Square", residue)) if residues else variance
+    for measure in (r for value in squares for r in readers[value] if r and r.op == "Shape"):
+        measure.inputs = [x]
     return {
-        mean.outputs[0]: b.cast(first, tf.float32),
-        node.outputs[0]: b.cast(variance, tf.float32),
+        node.outputs[0]: mean,
+        **dict.fromkeys(residues, b.cast(residue, tf.float32)),
+        **dict.fromkeys(variances, b.cast(about, tf.float32)),
     }
+
+
+def _divide_first(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
+    """A mean's gradient is spread and then divided. The other way round saves a pass."""
+    spread, divisor = node.inputs[0].node, node.inputs[1]
+    if spread.op not in ("Tile", "BroadcastTo") or divisor.traced_shape() != () or spread.control:
+        return {}
+    moved = b.copy(spread, [b.copy(node, [spread.inputs[0], divisor]).outputs[0], spread.inputs[1]])
+    moved.traced = spread.traced
+    return {node.outputs[0]: moved.outputs[0]}
 
 
 def _constant(value: Value) -> list[int] | None:

@@ -40,6 +40,7 @@ class Planner:
         self._readers = {graph: graph.readers() for graph in top.graphs()}
         self._sliced: dict[tuple[Value, int], Span] = {}
         self._features: dict[Value, Span] = {}  # inputs of layers whose weights are split
+        self._by_features: set[Value] = set()  # the gradients of those inputs
         self._changed = True
         while self._changed:  # a container is cut once, by its first cut item
             self._changed = False
@@ -128,7 +129,8 @@ class Planner:
         split: dict[tuple[Hashable, Span], int] = defaultdict(int)
         for value, axes in zip(node.inputs, rule.inputs):
             placement = self.placements[value]
-            if isinstance(placement, Split) and axes:
+            # A split by features ends with its layer, but for the gradient of the weights.
+            if isinstance(placement, Split) and axes and value not in self._by_features:
                 split[axes[placement.axis], placement.span] += self.analysis.size(value)
         for (label, span), size in sorted(split.items(), key=lambda item: -item[1]):
             if step := self._along(node, rule, label, span):
@@ -154,6 +156,8 @@ class Planner:
         span = Span(total, scope.home(total))
         if right[0] == "k":
             self._features[origin(x)] = span
+        else:
+            self._by_features.add(node.outputs[0])
         return self._along(node, rule, right[0], span)
 
     def _update(self, node: Node) -> Step | None:

@@ -30,6 +30,9 @@ class _Rows(NamedTuple):
     def scalar(self, name: str, builder: Builder) -> Value:
         return self.share.scalar(name, builder)
 
+    def fraction(self, builder: Builder, dtype: tf.DType) -> Value:
+        return self.share.fraction(builder, dtype)
+
     def gather(self, value: Value, builder: Builder) -> Value:
         return self.lanes.gather(self.share.one_each(), value, self.what)
 

@@ -91,6 +91,13 @@ class Share:
     def scalar(self, name: str, b: Builder, dtype: tf.DType = tf.int32) -> Value:
         return self._once(b, (name, dtype), lambda b: tensor(b, self.numbers[name], dtype))
 
+    def fraction(self, b: Builder, dtype: tf.DType) -> Value:
+        def make(b: Builder) -> Value:
+            mine, total = (self.scalar(name, b, tf.float64) for name in ("mine", "total"))
+            return b.cast(b("RealDiv", mine, total), dtype)
+
+        return self._once(b, ("fraction", dtype), make)
+
     def description(self, b: Builder) -> Value:
         """The span as the core's ops take it."""
 

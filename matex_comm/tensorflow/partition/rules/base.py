@@ -29,6 +29,9 @@ class Rows(Protocol):
     def scalar(self, name: str, builder: Builder) -> Value:
         """ "start", "mine" or "total"."""
 
+    def fraction(self, builder: Builder, dtype: Any) -> Value:
+        """The share of all rows that these are."""
+
     def gather(self, value: Value, builder: Builder) -> Value:
         """All ranks' values, joined along the first axis."""
 

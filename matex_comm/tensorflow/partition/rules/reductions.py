@@ -43,9 +43,8 @@ def _sum(op: Op) -> Rule:
 
 def _weigh(site: Site, mean: Value) -> Value:
     """A mean over this rank's rows, as its part of the mean over all."""
-    b = site.b
-    mine, total = (b.cast(site.scalar(name), tf.float64) for name in ("mine", "total"))
-    return b("Mul", mean, b.cast(b("RealDiv", mine, total), mean.dtype))
+    assert site.rows is not None
+    return site.b("Mul", mean, site.rows.fraction(site.b, mean.dtype))
 
 
 @rule("Mean")
@@ -61,8 +60,17 @@ def _moments(op: Op) -> Rule:
     def write(site: Site) -> list[Value]:
         b, (x, where) = site.b, site.inputs
         mean = b("Mean", x, where, keep_dims=True)
-        variance = b("Mean", b("SquaredDifference", x, mean), where, keep_dims=True)
-        mean, variance = b.cast(mean, tf.float64), b.cast(variance, tf.float64)
+
+        def average(value: Value) -> Value:
+            return b.cast(b("Mean", value, where, keep_dims=True), tf.float64)
+
+        if op.attr("corrects"):
+            deviations = b("Sub", x, mean)
+            residue = average(deviations)
+            variance = b("Sub", average(b("Square", deviations)), b("Square", residue))
+            mean = b("AddV2", b.cast(mean, tf.float64), residue)
+        else:
+            mean, variance = b.cast(mean, tf.float64), average(b("SquaredDifference", x, mean))
         both = [mean, b("AddV2", variance, b("Square", mean))]
         return [_weigh(site, y) if site.label in axes else y for y in both]
 
