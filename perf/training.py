@@ -24,6 +24,8 @@ from harness.jobs import Job, JobError
 from harness.links import LINKS, Link, Network
 from harness.workloads import BY_REQUEST, WORKLOADS
 
+_WARM_STEPS = 4  # Discarded: the heap grows to its size in them.
+
 
 class Tournament:
     """The contenders of one transport, which is shared memory or TCP, and their results."""
@@ -87,7 +89,7 @@ class Tournament:
             with self._forfeit_on_error(name, model):
                 replies = job.ask("build", name=model, shares=job.contender.shares)
                 job.check_engaged(replies)
-                job.ask("run", timed=True, steps=1)  # Discarded: the heap grows back in it.
+                job.ask("run", timed=True, steps=_WARM_STEPS)
                 built[name] = replies[0]
                 print(f"{model}: {name} ready in {time.monotonic() - began:.0f} s", file=sys.stderr)
         return built

@@ -1,6 +1,7 @@
 """Keeps the replicas identical: the same model, and the same weights."""
 
 import itertools
+import time
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -12,12 +13,15 @@ from matex_comm.runtime import log, world
 from matex_comm.tensorflow import context, ops, private
 
 LONGEST_INTERVAL = 256  # steps between checks of the weights
+# A large embedding takes far longer to check than a step takes, so such checks are spaced in time.
+_CHEAP_SECONDS, _SHARE_OF_TIME = 0.05, 0.01
 _OPAQUE = (tf.string, tf.variant, tf.resource)
 _serial = itertools.count()
 # In the order of first sight, which is the same on all ranks; collection is not.
 _watched: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _known: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # by id
 _interval = _next_check = 1
+_affordable_at = 0.0
 
 
 def variable_of(source: Any) -> Any:
@@ -73,8 +77,11 @@ def trained(sources: Iterable[Any]) -> None:
 
 def check() -> None:
     """Compare checksums of the weights, and put any difference right from rank 0."""
-    global _interval, _next_check
-    mine, what = dict(_watched), "a check of the weights"
+    global _interval, _next_check, _affordable_at
+    mine, what, began = dict(_watched), "a check of the weights", time.monotonic()
+    _next_check = _core.rounds() + _interval
+    if not world.current().numbers(began >= _affordable_at, what)[0]:
+        return
     if len(set(world.current().numbers(hash(tuple(mine)), what))) > 1:
         shared = set(mine).intersection(*world.current().allgather(list(mine), what))
         mine = {number: variable for number, variable in mine.items() if number in shared}
@@ -83,7 +90,8 @@ def check() -> None:
     if drifted:
         report_drift(drifted[0].name)
     _interval = 1 if drifted else min(2 * _interval, LONGEST_INTERVAL)
-    _next_check = _core.rounds() + _interval
+    _next_check, ended = _core.rounds() + _interval, time.monotonic()
+    _affordable_at = ended + (0 if drifted else (ended - began - _CHEAP_SECONDS) / _SHARE_OF_TIME)
     report_repairs()
 
 

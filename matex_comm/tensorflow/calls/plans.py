@@ -1,5 +1,6 @@
 """Has every rank partition a graph, and makes sure that their plans fit together."""
 
+import gc
 import traceback
 from collections.abc import Callable, Sequence
 
@@ -44,9 +45,14 @@ def agreed(
 def _plan(
     read: Callable[[], Graph], ranks: partition.Ranks, name: str, identities: Sequence[int]
 ) -> partition.Plan | None:
+    collects = gc.isenabled()
+    gc.disable()  # each collection would walk all that tracing has left, for nothing
     try:
         return partition.partition(read(), ranks, identities)
     except Exception as error:  # a gap in our knowledge costs time, never the result
         log.notice(f"{name} runs replicated, as we failed to divide its graph ({error!r}).")
         log.info(traceback.format_exc())
         return None
+    finally:
+        if collects:
+            gc.enable()

@@ -38,6 +38,9 @@ def apply(graph: Graph, choose: Callable[[Node], Rewrite | None]) -> None:
                     added.control += node.control
         graph.nodes.append(node)
     graph.substitute(changes)
+    moved = {old.node: new.node for old, new in changes.items() if old.index == 0}
+    for node in graph.nodes:
+        node.control = [moved.get(source, source) for source in node.control]
     graph.tidy()
 
 
