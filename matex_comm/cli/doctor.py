@@ -25,7 +25,7 @@ from importlib import metadata
 from typing import Any, NamedTuple
 
 from matex_comm import __version__
-from matex_comm.runtime import connection, launcher, log, settings
+from matex_comm.runtime import connection, launcher, log, settings, world
 from matex_comm.runtime.errors import MatexError
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
@@ -200,7 +200,10 @@ def _examine_ranks(launch: launcher.Launch | None, mine: list[Finding], tell_sta
             show(f._replace(text=f"rank {rank}: {f.text}") for f in findings if f not in mine)
         found = [finding for findings in by_rank for finding in findings]
         if _settings_parse(found):
-            show(results := _try_allreduce(connection.connect(launch)))
+            link = connection.connect(launch)
+            loads = sum(f.topic == "GPUs" for f in found) == everyone.size
+            results = [*(_try_xla(link) if loads and everyone.size > 1 else ())]
+            show(results := results + _try_allreduce(link))
             found += results
     except MatexError as error:
         time.sleep(2 if launch.rank else 0)
@@ -222,6 +225,22 @@ def _library_path() -> str:
     if function is None or not scopes[0].dladdr(function, found):
         return "no path"
     return os.path.realpath(os.fsdecode(found[0] or b""))
+
+
+def _try_xla(link: connection.Connection) -> Iterator[Finding]:
+    """Takes this rank's GPU, if there is one, and runs each collective inside a program there."""
+    import tensorflow as tf
+
+    from matex_comm.tensorflow import devices, ops, xla
+
+    world.make_current(link.world)
+    ops.register()
+    devices.place(tf.config.get_visible_devices("GPU"))
+    if transport := xla.transport():
+        level = NOTE if transport == xla.STAGED else OK
+        yield Finding(level, "XLA", f"a compiled step is one program, and sums through {transport}")
+    else:
+        yield Finding(NOTE, "XLA", "a compiled step is many programs. Use TensorFlow 2.19 or later.")
 
 
 def _try_allreduce(link: connection.Connection) -> list[Finding]:

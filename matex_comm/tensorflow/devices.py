@@ -31,7 +31,7 @@ def taken() -> tuple[str, str] | None:
 def before_first_op(original: Any, context: Any) -> None:
     """No GPU is sought until TensorFlow does: the script may yet set CUDA_VISIBLE_DEVICES."""
     if not _choice.is_made:
-        _place(tf.config.get_visible_devices("GPU"))
+        place(tf.config.get_visible_devices("GPU"))
     original(context)
 
 
@@ -46,7 +46,7 @@ def new_session(
         named = [
             gpu for n, gpu in enumerate(installed) if str(n) in map(str.strip, listed.split(","))
         ]
-        _place(named or tf.config.get_visible_devices("GPU"))
+        place(named or tf.config.get_visible_devices("GPU"))
     if is_own and _choice.ordinal is not None:
         config = tf.compat.v1.ConfigProto.FromString(config.SerializeToString())
         config.gpu_options.visible_device_list = str(_choice.ordinal)
@@ -54,7 +54,7 @@ def new_session(
     original(session, target, graph, config)
 
 
-def _place(gpus: list[Any]) -> None:
+def place(gpus: list[Any]) -> None:
     ranks, installed = world.current(), tf.config.list_physical_devices("GPU")
     _choice.is_made = True
     if not gpus or ranks.size == 1:

@@ -102,7 +102,7 @@ def main():
             "identical": all(
                 theirs == bits for theirs in ranks.allgather(bits, f"the end of {name}")
             ),
-            "notices": sorted(set(notices)),
+            "notices": sorted({notice for notice in notices if "GPU" not in notice}),
             "seconds": time.monotonic() - began,
             **counts,
             **expected,
