@@ -240,7 +240,9 @@ def _try_xla(link: connection.Connection) -> Iterator[Finding]:
         level = NOTE if transport == xla.STAGED else OK
         yield Finding(level, "XLA", f"a compiled step is one program, and sums through {transport}")
     else:
-        yield Finding(NOTE, "XLA", "a compiled step is many programs. Use TensorFlow 2.19 or later.")
+        yield Finding(
+            NOTE, "XLA", "a compiled step is many programs. Use TensorFlow 2.19 or later."
+        )
 
 
 def _try_allreduce(link: connection.Connection) -> list[Finding]:

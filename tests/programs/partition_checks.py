@@ -7,6 +7,7 @@ import json
 import sys
 import traceback
 import zlib
+from unittest import mock
 
 import numpy as np
 import partition_graphs
@@ -18,6 +19,7 @@ from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import partition
 from matex_comm.tensorflow.partition import rules
+from matex_comm.tensorflow.partition.emission import taps
 from matex_comm.tensorflow.partition.rules import base
 
 SIZE = world.current().size
@@ -100,12 +102,35 @@ def check_graph(number):
     return digests
 
 
+def check_taps(number):
+    """A convolution and its gradients, written as products of matrices."""
+    dice = partition_ops.Dice([SIZE, number])
+    kernel, strides = ([dice.one_of(1, 2, 3) for _ in range(2)] for _ in range(2))
+    padding, size = dice.one_of("SAME", "SAME", "VALID"), [dice.one_of(1, 2, 4, 5) for _ in kernel]
+    size = list(map(max, size, kernel)) if padding == "VALID" else size
+    function, inputs = partition_ops.with_gradients(
+        lambda x, w: tf.nn.conv2d(x, w, strides, padding),
+        [dice.values([7, *size, 3]), dice.values([*kernel, 3, 2])],
+    )
+    specs = [tf.TensorSpec(x.shape) for x in inputs]
+    for place in (0, 2) if number % 2 else ():
+        specs[place] = tf.TensorSpec([None, *inputs[place].shape[1:]])
+    with (
+        mock.patch.multiple(taps, _FEWEST_WEIGHTS=1, _MOST_POSITIONS=9999),
+        mock.patch.object(taps, "write", wraps=taps.write) as write,
+    ):
+        got = tf.function(function, input_signature=specs, autograph=False)(*inputs)
+    assert write.call_count == 3
+    return compare(got, function(*map(tf.constant, inputs)), 2e-5)
+
+
 def main():
     path, *chosen = sys.argv[1:]
     checks = {name: (check_op, name) for name in partition_ops.MAKERS}
     # More ranks take longer on few cores, so they get fewer graphs.
     numbers = range(SIZE % 2, len(partition_graphs.MOVES), {2: 1, 3: 2}.get(SIZE, 4))
     checks |= {f"graph {number}": (check_graph, number) for number in numbers}
+    checks |= {f"taps {number}": (check_taps, number) for number in range(60 // SIZE)}
     failures = {}
     for name, (check, argument) in checks.items():
         if chosen and not any(name.startswith(each) for each in chosen):

@@ -1,5 +1,6 @@
 """Restates a few ops in terms that can be divided. Each rewrite keeps the graph's meaning."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -32,6 +33,9 @@ def apply(graph: Graph, choose: Callable[[Node], Rewrite | None]) -> None:
         first = len(graph.nodes)
         if node in rewrites and (changed := rewrites[node](builder, node, readers)):
             changes.update(changed)
+            for old, new in changed.items():
+                if old.index == new.index == 0 and not new.node.traced:
+                    new.node.traced = defaultdict(type(None), {0: old.traced_shape()}).__getitem__
             node.stateful = False
             for added in graph.nodes[first:]:
                 if added.op != "Const":

@@ -11,7 +11,7 @@ from matex_comm.tensorflow.graphs import rounding, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.dims import Scope, Symbol
-from matex_comm.tensorflow.partition.emission import bodies
+from matex_comm.tensorflow.partition.emission import bodies, taps
 from matex_comm.tensorflow.partition.emission.meetings import Lanes
 from matex_comm.tensorflow.partition.emission.shares import Share
 from matex_comm.tensorflow.partition.emission.traffic import Job, Traffic
@@ -136,7 +136,10 @@ class Emitter:
                             node.inputs[place], inputs[place], cut, len(axes)
                         )
             site = Site(self._b, node, inputs, rows, step and step.label)
-            outputs = rule.write(site) if rule.write else site.copy()
+            if convolution := self._as_taps(node, step):
+                outputs = [taps.write(self._b, convolution, inputs)]
+            else:
+                outputs = rule.write(site) if rule.write else site.copy()
             ends = list({value.node: None for value in outputs})
         else:
             made = self._b.copy(node, inputs)
@@ -153,6 +156,11 @@ class Emitter:
         if node.op != LATER and bodies.communicates(ends[0]) and not rule:
             self._lanes.join(ends[0])
         return outputs, ends
+
+    def _as_taps(self, node: Node, step: Step | None) -> taps.Convolution | None:
+        if not (step and step.span) or self._job.on_gpu:
+            return None
+        return taps.suiting(node, dims.estimate([step.span.total]) / self._planner.size)
 
     def _rank_0s(self, node: Node, outputs: list[Value]) -> list[Value]:
         """A GPU's rounding of these follows its atomics, or the kernel that it has timed best."""
