@@ -98,6 +98,15 @@ def _products(b: Builder, conv: Convolution, inputs: list[Value]) -> Value:
             maps = b("StridedSlice", maps, *window(ranges), end_mask=1)
         return reshape(maps, -1, shape[2])
 
+    def placed(rows: Value, ranges: list[range], shape: tuple[int, ...]) -> Value:
+        maps = reshape(rows, -1, *map(len, ranges), shape[2])
+        if is_all(ranges, shape):
+            return maps
+        if any(r.step > 1 for r in ranges):  # only the input's gradient, whose sizes come first
+            return b("StridedSliceGrad", inputs[0], *window(ranges), maps, end_mask=1)
+        margins = [[r.start, length - r.stop] for r, length in zip(ranges, shape)]
+        return b("Pad", maps, b.constant([[0, 0], *margins, [0, 0]]))
+
     terms = []
     for number, tap in enumerate(taps):
         read, written = [reach.read for reach in tap], [reach.written for reach in tap]
@@ -114,18 +123,12 @@ def _products(b: Builder, conv: Convolution, inputs: list[Value]) -> Value:
                 weights = b("Slice", weights, first, count)
             if op == "Conv2D":
                 y = b("MatMul", matrix(inputs[0], read, conv.image), weights)
-                y = reshape(y, -1, *map(len, written), fan_out)
-                margins = [[r.start, n - r.stop] for r, n in zip(written, conv.result)]
-                is_whole = is_all(written, conv.result)
-                terms.append(y if is_whole else b("Pad", y, b.constant([[0, 0], *margins, [0, 0]])))
+                terms.append(placed(y, written, conv.result))
             else:  # transposing the rows is cheaper than transposing the weights
                 swap = b.constant([1, 0])
                 dy = b("Transpose", matrix(inputs[2], written, conv.result), swap)
                 dx = b("Transpose", b("MatMul", weights, dy), swap)
-                dx = reshape(dx, -1, *map(len, read), fan_in)
-                if not is_all(read, conv.image):
-                    dx = b("StridedSliceGrad", inputs[0], *window(read), dx, end_mask=1)
-                terms.append(dx)
+                terms.append(placed(dx, read, conv.image))
     if op == "Conv2DBackpropFilter":
         joined = b("ConcatV2", terms, b.constant(0)) if len(terms) > 1 else terms[0]
         return reshape(joined, *conv.kernel)
