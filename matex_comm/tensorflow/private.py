@@ -54,6 +54,7 @@ _c_api_util = _python("framework.c_api_util", "ScopedTFImportGraphDefOptions", "
 _functions = _python(
     "eager.polymorphic_function.concrete_function",
     "_FirstOrderTapeGradientFunctions._wrap_backward_function",
+    "ConcreteFunction._call_flat",
 )
 
 pywrap = _python(
@@ -80,11 +81,13 @@ func_graph = _python("framework.func_graph", "func_graph_from_py_func")
 AtomicFunction = _python(
     "eager.polymorphic_function.atomic_function", "AtomicFunction.call_flat"
 ).AtomicFunction
+ConcreteFunction = _functions.ConcreteFunction
 FirstOrderFunctions = _functions._FirstOrderTapeGradientFunctions
 FunctionDef = _find("tensorflow.core.framework.function_pb2", "FunctionDef").FunctionDef
 REFERENCE_SHIFT = 100  # from a type's number to that of a TF 1 reference to it
 Iterator = _python("data.ops.iterator_ops", "OwnedIterator._next_internal").OwnedIterator
 ResourceVariable = _variables.ResourceVariable
+BaseVariable = _python("ops.resource_variable_ops", "BaseResourceVariable").BaseResourceVariable
 Session = _python("client.session", "BaseSession._do_run").BaseSession
 Strategy = _python("distribute.distribute_lib", "StrategyBase").StrategyBase
 RegisterPFor = _python("ops.parallel_for.pfor", "RegisterPFor", "wrap").RegisterPFor

@@ -92,6 +92,10 @@ class Run:
         """The names of the random ops that the run needs, or of those of which we make copies."""
         return {op.name for op in (self._copied if copied else self._needed) if _draws(op.type)}
 
+    def needs(self) -> set[str]:
+        """The names of the ops that it runs."""
+        return {op.name for op in self._needed}
+
     def variables(self) -> list[str]:
         return [op.name for op in self._kept if op.type.startswith("Var")]
 
