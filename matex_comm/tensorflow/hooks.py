@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from matex_comm.runtime import patching, world
 from matex_comm.tensorflow import consistency, context, devices, fitting, ops, private, seeds
-from matex_comm.tensorflow.calls import functions, pairs, sessions
+from matex_comm.tensorflow.calls import functions, pairs, sessions, unseen
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import batch_norm, draws, runs
 from matex_comm.tensorflow.gradients import ordering
@@ -35,6 +35,8 @@ def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
         (private.FirstOrderFunctions, "_wrap_backward_function", pairs.wrap_backward),
         (private.Session, "_do_run", sessions.do_run),
         (tf.Graph, "_as_graph_def", sessions.as_graph_def),
+        (tf.Graph, "new_operations", unseen.new_operations),
+        (private.SymbolicTensor, "consumers", unseen.readers_of),
         (private.Function, "__call__", consistency.after_function),
         # What asks for a concrete function exports it or runs it in tf.data: no place for our ops.
         (private.Function, "get_concrete_function", context.run_solo),
@@ -93,6 +95,8 @@ def install(stand_down: Callable[[str], None]) -> None:
     # These are reached by other ways than as an attribute of one owner.
     for function in (private.graph_gradients.gradients, private.graph_gradients.gradients_v2):
         patching.wrap_everywhere(function, tapes.graph_gradients, ("tensorflow",))
+    waiting = functools.partial(unseen.readers_of, private.control_outputs)
+    patching.replace(tf.Operation, "_control_outputs", property(waiting))
     dataset = tf.data.Dataset
     patching.replace(dataset, "zip", staticmethod(functools.partial(pipelines.zipped, dataset.zip)))
     private.for_loops[dataset] = functools.partial(dealing.for_loop, private.for_loops[dataset])

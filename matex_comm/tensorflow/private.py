@@ -49,6 +49,7 @@ _c_api = _python(
     "TF_ImportGraphDefOptionsAddReturnOperation",
     "TF_ImportGraphDefOptionsAddInputMapping",
     "TF_ImportGraphDefOptionsRemapControlDependency",
+    "TF_OperationName",
 )
 _c_api_util = _python("framework.c_api_util", "ScopedTFImportGraphDefOptions", "tf_buffer")
 _functions = _python(
@@ -88,6 +89,11 @@ REFERENCE_SHIFT = 100  # from a type's number to that of a TF 1 reference to it
 Iterator = _python("data.ops.iterator_ops", "OwnedIterator._next_internal").OwnedIterator
 ResourceVariable = _variables.ResourceVariable
 BaseVariable = _python("ops.resource_variable_ops", "BaseResourceVariable").BaseResourceVariable
+_graphs = _python(
+    "framework.ops", "SymbolicTensor", "Graph.new_operations", "Operation._control_outputs"
+)
+SymbolicTensor, control_outputs = _graphs.SymbolicTensor, _graphs.Operation._control_outputs.__get__
+name_of = _c_api.TF_OperationName  # of an op that has no Python object
 Session = _python("client.session", "BaseSession._do_run").BaseSession
 Strategy = _python("distribute.distribute_lib", "StrategyBase").StrategyBase
 RegisterPFor = _python("ops.parallel_for.pfor", "RegisterPFor", "wrap").RegisterPFor

@@ -226,5 +226,28 @@ def tf_1_sessions():
     return results
 
 
+@case(divided=0.8)
+def a_tf_1_graph_grows_after_its_first_run():
+    """As DeepXDE's does, when it goes from Adam to L-BFGS."""
+    with tf.Graph().as_default() as imported:
+        tf.constant(1.0, name="one")
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        v1.set_random_seed(3)
+        x, weights = v1.placeholder(tf.float32, [None, 6]), v1.Variable(data(6, 2))
+        count = v1.assign_add(v1.Variable(0), 1).op
+        with tf.control_dependencies([count]):
+            loss = tf.reduce_mean(tf.sin(x @ weights))
+        session.run(v1.global_variables_initializer())
+        feeds = {x: data(9, 6)}
+        results = [session.run(loss, feeds)]
+        results.append(session.run(tf.gradients(loss, [x, weights]), feeds))
+        v1.import_graph_def(imported.as_graph_def())
+        results.append(session.run(tf.random.uniform([3])))  # seeded by the count of ops
+        for op in graph.get_operations():
+            readers = [*op._control_outputs, *(r for t in op.outputs for r in t.consumers())]
+            results.append(" ".join([op.name, *sorted(reader.name for reader in readers)]))
+    return results
+
+
 if __name__ == "__main__":
     main()

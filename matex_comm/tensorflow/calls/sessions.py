@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import consistency, context
-from matex_comm.tensorflow.calls import plans, tf1
+from matex_comm.tensorflow.calls import plans, tf1, unseen
 from matex_comm.tensorflow.graphs import writing
 
 
@@ -93,7 +93,7 @@ def as_graph_def(
         return original(graph, from_version, add_shapes, **kwargs)
     everything, version = original(graph, from_version, False, **kwargs)
     kept = tf.compat.v1.GraphDef(versions=everything.versions)
-    kept.node.extend(node for node in everything.node if not node.name.startswith(tf1.PREFIX))
+    kept.node.extend(node for node in everything.node if not node.name.startswith(unseen.PREFIX))
     for function in everything.library.function:
         if not function.signature.name.startswith(writing.PREFIX):
             kept.library.function.append(function)

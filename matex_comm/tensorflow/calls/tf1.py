@@ -11,12 +11,12 @@ from typing import Any
 import tensorflow as tf
 
 from matex_comm.tensorflow import private
+from matex_comm.tensorflow.calls import unseen
 from matex_comm.tensorflow.graphs import ir, lowering, reading, writing
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import rules
 from matex_comm.tensorflow.partition.rules.draws import advance
 
-PREFIX = "matex_divided_"
 _STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
@@ -142,7 +142,7 @@ class Run:
 
     def add(self, divided: Graph) -> tuple[list[Any], list[Any]]:
         """Put the divided graph beside the script's. Returns its fetches and its targets."""
-        leaves, prefix = list(self._leaves.values()), f"{PREFIX}{next(_numbers)}/"
+        leaves, prefix = list(self._leaves.values()), f"{unseen.PREFIX}{next(_numbers)}/"
         names = writing.unique_names(divided.args + divided.nodes, prefix)
         proto, functions = (
             tf.compat.v1.GraphDef(versions=self._graph.graph_def_versions),
@@ -160,6 +160,7 @@ class Run:
         ends = [names[n] for n in divided.nodes if n.stateful and (n in sure or n.op == "NoOp")]
         fetched = [(names[value.node], value.index) for value in divided.outputs]
         wanted = [name for name, _ in fetched if name not in inputs] + ends
+        unseen.note(self._graph, leaves)
         added = private.import_unseen(self._graph, proto, inputs, wanted)
         fetches = [inputs[n] if n in inputs else added[n].output(index) for n, index in fetched]
         return fetches, [added[name] for name in ends]
