@@ -174,6 +174,20 @@ def _(d, op, name):
     return lambda x, ids: op(x, ids, 3), [d.values(shape), ids]
 
 
+@maker("SegmentSum SegmentMean")
+def _(d, op, name):
+    """Long enough for the sums to be the smaller. Some segments are empty, and some span ranks."""
+    ids = np.sort(d.below(5, 131)) * 2 + d.one_of(0, 1)
+    return op, [d.values([131, *d.shape(0, 2)]), ids]
+
+
+@maker("DenseBincount")
+def _(d, op, name):
+    shape, binary = d.shape(2, 2), d.flag()
+    weights = d.values([0] if binary else shape)
+    return lambda x, w: op(x, 4, w, binary), [d.below(4, shape), weights]
+
+
 @maker("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
 def _(d, op, name):
     (m, k, n), flags = d.shape(3), (d.flag(), d.flag())

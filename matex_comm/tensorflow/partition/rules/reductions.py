@@ -121,3 +121,48 @@ def _segments(op: Op) -> Rule:
     data, ids = op.rank(0), op.rank(1)
     sizes = [*op.sizes(2), *op.shape(0)[ids:]]
     return Rule([every(data), every(ids)], [[None, *range(ids, data)]], [sizes])
+
+
+@rule("SegmentSum SegmentMean")
+def _sorted_segments(op: Op) -> Rule:
+    """The last id sets the result's length, so each rank pads its sums to the last rank's."""
+
+    def write(site: Site) -> list[Value]:
+        if site.rows is None or site.label != 0:
+            return site.copy()
+        b, rows, (data, ids), zero = site.b, site.rows, site.inputs, site.b.constant(0)
+
+        def gathered(value: Value) -> Value:
+            return rows.gather(b("ExpandDims", value, zero), b)
+
+        def padded(sums: Value, rank: int) -> Value:
+            lacking = b("Sub", count, b.item(b("Shape", sums), 0))
+            return b("Pad", sums, b("Mul", lacking, b.constant([[0, 1]] + [[0, 0]] * (rank - 1))))
+
+        one = b.constant([1])
+        first = b("StridedSlice", ids, one, one, one, begin_mask=1)
+        last = b("StridedSlice", ids, b.constant([-1]), one, one, end_mask=1)
+        ends = b("Reshape", gathered(b("ConcatV2", [first, last], zero)), b.constant([-1]))
+        # This also raises the op's own error if the ids fall between two ranks.
+        count = b("Size", b("SegmentSum", b("ZerosLike", ends), ends))
+        sums = padded(b("SegmentSum", data, ids), rank)
+        if op.type == "SegmentSum":
+            return [sums]
+        members = b("Sum", gathered(padded(b("SegmentSum", b("OnesLike", ids), ids), 1)), zero)
+        members = b("Maximum", members, b.constant(1, members.dtype))
+        members = b("Reshape", members, b.constant([-1] + [1] * (rank - 1)))
+        return [b("RealDiv", sums, b.cast(members, sums.dtype))]
+
+    rank = op.rank(0)
+    if not op.node.outputs[0].dtype.is_floating or op.rank(1) != 1:
+        raise Unknown
+    return Rule([every(rank), [0]], [every(rank, [0])], write=write)
+
+
+@rule("DenseBincount")
+def _bin_count(op: Op) -> Rule:
+    """Each row of a matrix is counted apart, as for Keras's one-hot and multi-hot encodings."""
+    if op.rank(0) != 2:
+        raise Unknown
+    weights = leading(2) if op.shape(2) != (0,) else []
+    return Rule([leading(2), [], weights], [leading(2)], [[op.shape(0)[0], *op.sizes(1)]])
