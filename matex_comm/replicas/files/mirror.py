@@ -48,6 +48,7 @@ class Mirror:
         self._shared = tuple(root for root, mine in self._names.items() if not mine)
         self.catch_up()
         self._roots = {a[0] for roots in others for a, b in zip(first, roots) if a[1] != b[1]}
+        self._is_unshared = bool(self._roots)  # on all ranks, even if rank 0 gives its search up
         self._before: State = {}
         if self._roots and not router.rank:
             self._before = self._scan()
@@ -61,7 +62,7 @@ class Mirror:
     def update(self) -> None:
         if overlay := self._router.overlay:
             handover.follow(overlay, self._in_use)
-        if not self._roots:
+        if not self._is_unshared:
             return
         batches = iter(()) if overlay else self._batches()
         while batch := self._ranks.broadcast(next(batches, None), _WHAT):
