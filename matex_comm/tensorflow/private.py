@@ -111,7 +111,7 @@ def run_op(name: str, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any
             )
         except Exception as error:
             if hasattr(error, "code") and hasattr(error, "message"):
-                kind = tf.errors.exception_type_from_error_code(error.code)
+                kind = tf.compat.v1.errors.exception_type_from_error_code(error.code)
                 raise kind(None, None, error.message) from None
             raise
     _, _, op, outputs = _op_library._apply_op_helper(name, **inputs, **attributes)
