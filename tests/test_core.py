@@ -78,7 +78,7 @@ def test_a_low_memlock_limit_is_said_and_survived(tmp_path):
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
     ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())"""
     err = run_source(SUM.format(forbid), tmp_path / "run", 2).stderr
-    assert err.count("memlock limit is too low") == 1
+    assert err.count("The memlock limit is too low") == 1
 
 
 def test_a_tensor_larger_than_dev_shm_is_summed(tmp_path):

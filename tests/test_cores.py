@@ -93,7 +93,8 @@ def test_only_tensorflows_own_variable_limits_its_threads(name, threads, reporte
 @two_cores
 def test_cores_that_a_chosen_binding_leaves_idle_are_reported(tmp_path):
     place, log = one_rank(tmp_path, "--bind-to", "hwthread", "taskset", "-c", str(CORES[0]))
-    assert place == [1, [1, 1, 1], 1] and "bound to 1 of the job's 2 cores" in log
+    assert place == [1, [1, 1, 1], 1]
+    assert "bound to 1 of the job's 2 cores, and the rest are idle" in log
 
 
 @two_cores

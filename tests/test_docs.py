@@ -1,5 +1,6 @@
-"""The commands in the manual run, and its links lead somewhere."""
+"""The commands in the manual run, its links lead somewhere, and its messages are the real ones."""
 
+import ast
 import re
 import sys
 from pathlib import Path
@@ -51,3 +52,66 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def documented_messages():
+    """The first column of the troubleshooting page. In it, `...` and `N` stand for any text."""
+    page = (ROOT / "docs" / "troubleshooting.md").read_text()
+    cells = re.findall(r"^\| (`[^|]*)\|", page, re.MULTILINE)
+    return [message for cell in cells for message in re.findall(r"`([^`]+)`", cell)]
+
+
+def has(text, message):
+    parts = (re.escape(part.strip()) for part in re.split(r"\.\.\.|\bN\b", message))
+    return re.search(".*".join(parts), text, re.DOTALL)
+
+
+def text_of(node):
+    """The fixed parts of an expression's strings."""
+    if isinstance(node, ast.Constant):
+        return node.value if isinstance(node.value, str) else ""
+    return (
+        "\0"
+        if isinstance(node, ast.FormattedValue)
+        else "".join(map(text_of, ast.iter_child_nodes(node)))
+    )
+
+
+def expected_texts(node):
+    """A test's strings, but for its docstrings and for what it expects not to find."""
+    if isinstance(node, ast.Constant | ast.JoinedStr):
+        yield text_of(node)
+    elif isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.NotIn):
+        return
+    elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+        for child in ast.iter_child_nodes(node):
+            yield from expected_texts(child)
+
+
+def test_a_test_expects_each_documented_message():
+    tests = [*ROOT.glob("tests/test_*.py"), *ROOT.glob("tests/programs/cases_*.py")]
+    texts = {text for path in tests for text in expected_texts(ast.parse(path.read_text()))}
+    messages = documented_messages()
+    assert len(messages) > 50
+    assert [message for message in messages if not any(has(t, message) for t in texts)] == []
+
+
+def test_each_notice_is_documented():
+    """Those whose text stands in the call."""
+    speakers, messages = (
+        ("notice", "error", "end_job", "take_last_word", "_say"),
+        documented_messages(),
+    )
+    notices = {
+        f"{path.relative_to(ROOT)}:{node.lineno}": text_of(node.args[-1])
+        for path in ROOT.glob("matex_comm/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call)
+        and node.args
+        and ast.unparse(node.func).rpartition(".")[2] in speakers
+    }
+    worded = {place: text for place, text in notices.items() if len(text.split()) > 6}
+    assert len(worded) > 20
+    assert [
+        place for place, text in worded.items() if not any(has(text, m) for m in messages)
+    ] == []

@@ -20,7 +20,7 @@ CAUSES = {
     "sys.exit": "status 3",
     "os._exit": "status 3",
     "segfault": "Segmentation fault",
-    "SIGKILL": "without a word",
+    "SIGKILL": "was the first on its host to die without a word",
 }
 
 
@@ -58,7 +58,7 @@ def test_one_host_fails(job, how):
 
 def test_a_shared_traceback_is_printed_once_and_exit_handlers_run(job, tmp_path):
     result = job("all_fail", "exception", ranks=3, env={"MATEX_OUTPUT": "all"}).end()
-    assert "rank 0" in only_report(result)
+    assert f"rank 0 on {HOST} failed, so the job ends" in only_report(result)
     assert (result.returncode, result.stderr.count("Traceback")) == (1, 1)
     assert "unflushed" in result.stdout
     assert (tmp_path / "handler").read_text() == "ran"
@@ -94,7 +94,7 @@ def test_rank_0_does_not_wait_for_a_failed_rank_to_save(job):
 
 def test_a_failing_exit_does_not_wait_for_the_next_collective(job):
     report = only_report(job("exits_while_the_others_work", env=SHORT_GRACE).end(timeout=40))
-    assert f"rank 1 on {HOST} exited with status 3" in report
+    assert f"rank 1 on {HOST} exited with status 3 while others were still at work" in report
 
 
 def test_the_exit_message_of_a_muted_rank_is_shown(job):
@@ -107,7 +107,7 @@ def test_an_exit_that_the_script_catches_is_no_failure(job):
 
 def test_another_status_after_the_last_step_is_named(job):
     result = job("exits_with_another_status").end()
-    assert f"rank 1 on {HOST} exited with status 3" in only_report(result)
+    assert f"rank 1 on {HOST} exited with status 3, and rank 0 with status 0" in only_report(result)
     assert result.returncode == 3
 
 
@@ -117,7 +117,7 @@ def test_a_stuck_rank_is_shown_with_its_stack_and_then_ends_the_job(job, env):
     first, *_, last = reports(result)
     assert result.returncode != 0
     assert "at an allreduce, with rank 1 missing" in first
-    assert "time.sleep(600)  # stuck here" in first
+    assert ": running\n" in first and "time.sleep(600)  # stuck here" in first
     assert "Ending the job" not in first
     assert "Ending the job: MATEX_STALL_ABORT is 3 s." in last
 
@@ -133,13 +133,15 @@ def test_a_stuck_rank_is_shown_with_its_stack_and_then_ends_the_job(job, env):
 def test_a_stopped_rank_ends_the_job(job, case, rank):
     env = {"MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "1"}
     report = only_report(job(*case, ranks=3, env=env).end(timeout=40))
-    assert f"rank {rank} on {HOST}: no answer" in report
+    assert f"rank {rank} on {HOST}: no answer (stopped, or stuck in native code)" in report
     assert "Ending the job" in report
 
 
 def test_a_rank_that_stops_after_the_last_collective_is_killed(job):
     result = job("stopped_while_python_exits", env={"MATEX_STALL_ABORT": "5"}).end()
-    assert f"rank 1 on {HOST} has not exited" in only_report(result)
+    assert f"rank 1 on {HOST} has not exited long after the end of its script" in only_report(
+        result
+    )
 
 
 def test_a_late_rank_is_reported_and_waited_for(job):
@@ -178,7 +180,7 @@ def test_unequal_numbers_of_steps(job, env, extra, ended):
 def test_unlike_collectives(job, env, how):
     result = job("differs", how, env=env).end()
     report = only_report(result)
-    assert "out of step" in report
+    assert "out of step: they are at different collectives, or their tensors differ" in report
     assert "went on" not in result.stdout
     assert "WRONG" not in result.stderr
     if how == "order":

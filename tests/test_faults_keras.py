@@ -26,7 +26,7 @@ def test_evaluate_on_one_rank_works_alone_and_is_otherwise_named(tmp_path):
 
 def test_unlike_models(tmp_path):
     report = only_report(outcome(tmp_path, "other_model")[0])
-    assert "disagree on weight 0 of their model" in report
+    assert "The ranks disagree on weight 0 of their model" in report
     assert "float32[4, 5]" in report
     assert "float32[4, 6]" in report
 

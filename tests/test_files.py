@@ -223,7 +223,7 @@ def test_a_full_scratch_disk_names_the_remedy(tmp_path):
     """
     result = run_source(source, tmp_path / "work", 0, check=False)
     assert result.returncode != 0
-    assert "MatexError: no space is left" in result.stderr
+    assert "MatexError: no space is left in" in result.stderr
     assert "TMPDIR" in result.stderr
 
 

@@ -4,6 +4,7 @@ import functools
 import http.server
 import json
 import os
+import re
 import shutil
 import sqlite3
 import sys
@@ -124,9 +125,10 @@ def test_what_cannot_happen_once_is_named_with_its_line(tmp_path, server):
     server.posts = []
     said = run_source(source, tmp_path / "work", 2, timeout=60).stderr
     assert "script.py:3: a thread or a worker process runs a command, so that happens 2" in said
+    assert "so that happens 2 times, once a rank" in said
     assert "script.py:7: an HTTP POST goes to 127.0.0.1" in said
     assert f"script.py:8: every rank connects to 127.0.0.1:{server.server_port}" in said
-    assert "script.py:12: rank 1 on" in said
+    assert "script.py:12: rank 1 on" in said and "by itself, as rank 0 is not at this line" in said
     assert said.count("script.py:") == 4
     lines = sorted((tmp_path / "work/log").read_text().splitlines())
     assert lines == ["only 0", "only 1", "rank 0", "rank 1", "thread", "thread"]
@@ -135,7 +137,7 @@ def test_what_cannot_happen_once_is_named_with_its_line(tmp_path, server):
 def test_a_timeline_that_cannot_be_written_is_refused_at_the_start(tmp_path):
     source, env = "import matex_comm; print('went on')", {"MATEX_TIMELINE": str(tmp_path)}
     result = run_source(source, tmp_path / "work", 2, env, timeout=60, check=False)
-    assert "cannot be written: Is a directory" in result.stderr
+    assert f"MATEX_TIMELINE='{tmp_path}' cannot be written: Is a directory" in result.stderr
     assert (result.returncode != 0, "went on" in result.stdout) == (True, False)
 
 
@@ -144,4 +146,4 @@ def test_a_benchmark_too_large_for_the_memory_is_refused(tmp_path):
     command = [*launcher(2), "matex", "bench", "--largest", mebibytes]
     result = run(command, tmp_path, timeout=60, check=False)
     assert result.returncode != 0
-    assert f"--largest {mebibytes} needs" in result.stderr
+    assert re.search(rf"--largest {mebibytes} needs \d+ MiB on each rank", result.stderr)

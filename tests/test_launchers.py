@@ -192,7 +192,7 @@ def test_a_wrapper_may_copy_the_rank_under_another_launchers_name(folder):
     [
         (f"{STEP} PMIX_RANK=0 PMI_RANK=0 PMI_SIZE=1", "PMIx"),
         (f"{STEP} PALS_RANKID=0", "PALS"),
-        (TORCHRUN, "torchrun"),
+        (TORCHRUN, "torchrun started this process as one of"),
     ],
 )
 def test_a_launch_that_mpi_cannot_join_is_refused(text, named, folder):

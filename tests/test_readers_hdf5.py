@@ -72,7 +72,7 @@ def test_a_source_in_the_same_file_and_an_unlimited_mapping():
 def test_rows_without_a_source_and_a_class_behind_a_broken_link():
     write_hdf5("set/one.h5", {"x": X})
     write_virtual("set/a.h5", ["one.h5"], rows=14)
-    assert "row 12 has no source" in refusal(2, **VIRTUAL)
+    assert "is a virtual dataset, and row 12 has no source" in refusal(2, **VIRTUAL)
     write_hdf5("a.h5", {"cats": X, "dogs": X, "owls": X})
     with h5py.File("a.h5", "a") as file:
         file["eels"] = h5py.ExternalLink("eels.h5", "x")
@@ -124,6 +124,10 @@ def test_names_can_be_given_for_each_split():
     files = FILE | {"test_file": "b.h5"}
     message = refusal(2, **files, data_variable="train_x", label_variable="train_y")
     assert "b.h5 has no array of numbers called 'train_x'" in message and "a dict" in message
+    message = refusal(
+        2, **files, data_variable={"train": "train_x"}, label_variable={"train": "train_y"}
+    )
+    assert "b.h5 does not tell which arrays are data and labels" in message
     data, labels = {"train": "train_x", "test": "p"}, {"train": "train_y", "test": "q"}
     sets = read(2, **files, data_variable=data, label_variable=labels)
     assert_rows(sets, "training", X, np.eye(3)[Y])

@@ -28,7 +28,7 @@ def test_the_digits_of_scikit_learn():
     table = np.loadtxt(path, delimiter=",")
     message = refusal(2, "csv", train_file=path)
     assert "is 0 in every row, while the last seems to hold 10 classes" in message
-    assert "pass label_column" in message
+    assert "If the labels are in another column, pass label_column" in message
     sets, said = read_aloud(2, "csv", train_file=path, label_column=-1)
     assert_rows(sets, "training", table[:, :64], np.eye(10)[table[:, 64].astype(int)])
     assert said == f"The labels are label_column=64 of {path}, with 10 classes."
@@ -40,7 +40,7 @@ def test_the_digits_of_scikit_learn():
 def test_a_header_that_puts_the_label_last(save, header):
     file = save(header, WHOLE[:, :2], Y)
     name = "target" if "target" in header else "y"
-    assert f"Pass label_column={name!r}" in refusal(2, **file)
+    assert f"Pass label_column={name!r} if that holds the labels" in refusal(2, **file)
     for column in name.upper(), 2, -1:
         sets, said = read_aloud(2, **file, label_column=column)
         assert_rows(sets, "training", WHOLE[:, :2], np.eye(3)[Y])
@@ -104,7 +104,9 @@ def test_a_credible_first_column_and_first_row_are_believed(save, header, labels
 def test_files_must_agree_on_the_order_of_their_columns(save):
     file = save("kind,a,b", Y, WHOLE[:, :2])
     save("kind,b,a", Y, WHOLE[:, :2], name="b.csv")
-    assert "b.csv has the column 'b' where a.csv has 'a'" in refusal(2, **file, test_file="b.csv")
+    message = refusal(2, **file, test_file="b.csv")
+    assert "b.csv has the column 'b' where a.csv has 'a'" in message
+    assert "their columns in the same order" in message
 
 
 def test_training_on_one_class_of_two(save):
@@ -132,7 +134,9 @@ def test_training_on_one_class_of_two(save):
 def test_a_header_of_numbers_is_not_read_as_a_row(save, header, data):
     labels, line = Y[: len(data)], header.count("\n") + 1
     file = save(header, labels, data)
-    assert f"Pass skip_rows={line} for a header" in refusal(2, **file)
+    assert f"it may name the columns or be a row. Pass skip_rows={line} for a header" in refusal(
+        2, **file
+    )
     assert_rows(read(2, **file, skip_rows=line), "training", data, np.eye(3)[labels])
 
 
@@ -141,7 +145,7 @@ def test_a_header_of_numbers_is_not_read_as_a_row(save, header, data):
     [
         ({"label_column": 3}, "has 3 columns, so there is no label_column=3"),
         ({"label_column": -4}, "no label_column=-4"),
-        ({"label_column": "2"}, "no column called '2'. Its header has 'kind', 'a', 'a'"),
+        ({"label_column": "2"}, "has no column called '2'. Its header has 'kind', 'a', 'a'"),
         ({"label_column": "a"}, "line 1: 2 columns are called 'a'"),
         ({"label_column": 1.0}, "label_column=1.0 is not a column"),
         ({"label_column": 2}, "line 2: the label, in column 3, is 0."),

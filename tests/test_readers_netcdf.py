@@ -93,7 +93,7 @@ def test_an_unwritten_record_is_named(version, dtype, fill):
     assert_rows(sets, "training", np.r_[data, [[0] * 4]], np.r_[LABELS, 1])
     with netCDF4.Dataset("a.nc", "a") as stored:
         stored["y"][25] = 1
-    assert "record 24: x and y hold netCDF's fill" in refusal(2, **file, fill_value=0)
+    assert "record 24: x and y hold netCDF's fill value" in refusal(2, **file, fill_value=0)
 
 
 def test_a_missing_label_is_named_and_never_replaced():

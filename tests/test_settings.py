@@ -70,7 +70,11 @@ def test_a_sites_own_variable_is_left_alone():
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("MATEX_OVERLAP", "it takes 0 or 1"), ("MATEX_OVERLAY", "Did you mean")]
+    ("name", "message"),
+    [
+        ("MATEX_OVERLAP", "is not valid: it takes 0 or 1"),
+        ("MATEX_OVERLAY", "is not a setting. Did you mean"),
+    ],
 )
 def test_a_job_stops_before_the_script_and_says_why(name, message, tmp_path):
     done = run_source(SCRIPT, tmp_path / "run", 2, {name: "maybe"}, check=False)

@@ -149,7 +149,7 @@ def variables_listed_in_another_order_on_each_rank():
     return step(), step(), tf.function(step)()
 
 
-@case(says=["traced different graphs"], divided=0)
+@case(says=["as the ranks traced different graphs"], divided=0)
 def graphs_that_differ_between_ranks_run_whole():
     x, weights = tf.constant(data(9, 6)), [tf.Variable(data(6, 6)) for _ in range(3)]
     listed = [weights[place] for place in np.roll(np.arange(3), world.current().rank)]

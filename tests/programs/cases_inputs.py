@@ -85,7 +85,7 @@ def images_from_a_directory():
     return dataset.class_names, fit(keras.Sequential(stack), dataset)
 
 
-@case(says=["`filter` follows the costly map"])
+@case(says=["An input pipeline runs in full on every rank, as `filter` follows the costly map"])
 def a_filter_after_the_map():
     return fit(around(), encoded(40).map(parse).filter(lambda x, y: x[0] > 0).batch(5))
 
@@ -119,7 +119,7 @@ def a_plain_python_reader_is_divided():
     return batches
 
 
-@case(says=["serial run's distribution"], divided=0)
+@case(says=["An input pipeline with random stages is divided"], divided=0)
 def ranks_do_not_repeat_each_others_draws():
     dataset = encoded(240).map(lambda *row: 0 * parse(*row)[0][0] + tf.random.uniform([]))
     draws = np.concatenate(list(dataset.batch(10)))
@@ -154,7 +154,7 @@ def generators_frames_and_py_datasets():
     return frames, fit(model, batches(), steps_per_epoch=4), fit(model, Rows())
 
 
-@case(says=["has workers"], keras=3)
+@case(says=["has workers, so every rank loads every batch"], keras=3)
 def a_py_dataset_with_worker_processes():
     x, y = data(24, 6), data(24, 2)
 

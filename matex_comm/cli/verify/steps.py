@@ -55,10 +55,11 @@ class Steps:
             patching.wrap(keras.Model, name, functools.partial(self._on_method, name))
 
     def _take(self, call: Call) -> Any:
-        method, model = self._within[-1] if self._within else (None, None)
-        if method:
-            call = call._replace(action=method if call.trains else f"a batch of {method}")
-        returned = self._recorder.take(call)
+        if not self._within:
+            return self._recorder.take(call)
+        method, model = self._within[-1]
+        action = method if call.trains else f"a batch of {method}"
+        returned = self._recorder.take(call._replace(action=action))
         if method == "fit" and call.trains and self._recorder.place_is_done:
             model.stop_training = True  # the script goes on, to what it does with the model
         return returned

@@ -34,7 +34,7 @@ class Verdict:
 
 def findings(serial: Record, other: Record) -> list[Finding]:
     """A run that has left the serial one's course is compared up to there."""
-    found = []
+    found: list[Finding] = []
     for key in serial.steps:
         if key not in other.steps:
             strays = [stray for stray in other.steps if stray not in serial.steps]

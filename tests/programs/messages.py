@@ -1,0 +1,143 @@
+"""Brings about, in one job, the messages that need TensorFlow and that a job survives."""
+
+import json
+import os
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+from matex_comm.runtime import log, world
+from matex_comm.tensorflow import devices, ops, partition, private
+
+v1, keras, RANKS = tf.compat.v1, tf.keras, world.current()
+X = np.ones((4, 3), "float32")
+CASES = []
+
+
+def local_batches():
+    return mock.patch.object(RANKS, "local_batches", True)
+
+
+@CASES.append
+def a_gap_in_the_partitioner():
+    with mock.patch.object(partition, "partition", side_effect=KeyError("a gap")):
+        assert tf.function(tf.matmul)(X, X.T).numpy().sum() == 48
+
+
+@CASES.append
+def a_tf_1_loop():
+    v1.disable_control_flow_v2()
+    with tf.Graph().as_default(), v1.Session() as session:
+        [_, x] = v1.while_loop(lambda n, _: n < 2, lambda n, x: (n + 1, x @ X[:3]), [0, X])
+        assert session.run(x).sum() == 108
+    v1.enable_control_flow_v2()
+
+
+@CASES.append
+def a_draw_in_two_kinds_of_run():
+    with tf.Graph().as_default(), v1.Session() as session:
+        product = tf.matmul(v1.placeholder_with_default(X, [None, 3]), X.T)
+        noisy = product + tf.random.normal(tf.shape(product), name="noise")
+        session.run(noisy)
+        session.run(tf.random.shuffle(noisy))
+
+
+@CASES.append
+def a_gpu_without_a_driver():
+    """TensorFlow's list of devices is a mock."""
+    with (
+        mock.patch.object(tf, "config") as config,
+        mock.patch.object(devices, "CUDA_DRIVER", "./no"),
+    ):
+        config.list_physical_devices.return_value = config.get_visible_devices.return_value = ["a"]
+        devices.place()
+
+
+@CASES.append
+def a_tensorflow_without_the_c_interface():
+    with mock.patch.object(private, "FRAMEWORK_LIBRARY", "./absent.so"):
+        ops.register()
+
+
+@CASES.append
+def a_reader_that_writes():
+    """By a call that we do not know to look for in its code."""
+    with open("source", "w"):
+        pass
+
+    def read(index):
+        os.link("source", f"seen {index}")
+        return index
+
+    list(tf.data.Dataset.range(4).map(lambda i: tf.numpy_function(read, [i], tf.int64)).batch(2))
+
+
+@CASES.append
+def a_checkpoint_of_a_divided_iterator():
+    rows = tf.data.Dataset.from_tensor_slices([tf.io.encode_png(np.ones((2, 2, 1), "uint8"))] * 4)
+    tf.train.Checkpoint(rows=iter(rows.map(tf.io.decode_png).batch(2))).write("rows")
+
+
+@CASES.append
+def a_false_shape():
+    weights = tf.Variable(tf.zeros([64, 64]))
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None])])
+    def step(x):
+        change = tf.sin(x)
+        change.set_shape([64, 64])
+        weights.assign_sub(0.1 * change * weights)
+        return tf.matmul(X, X.T)
+
+    step(tf.ones([64, 32]))
+
+
+@CASES.append
+def two_steps_at_once():
+    for size in (3, 4):
+        ops.start([tf.ones([size])], 0, tf.constant(1.0, tf.float64))
+    ops.wait([tf.ones([3])], 0, True)
+
+
+@CASES.append
+def unlike_layers():
+    model = keras.Sequential(
+        [keras.Input([3]), keras.layers.Dense(2, ["relu", "tanh"][RANKS.rank])]
+    )
+    tf.function(lambda x: model(x))(X)
+
+
+@CASES.append
+def unlike_tf_1_variables():
+    with local_batches(), tf.Graph().as_default(), v1.Session() as session:
+        loss = tf.reduce_sum(X @ v1.get_variable("weights", [3, 1 + RANKS.rank]))
+        train = v1.train.GradientDescentOptimizer(0.1).minimize(loss)
+        session.run(v1.global_variables_initializer())
+        session.run(train)
+
+
+@CASES.append
+def local_gradients_under_xla():
+    weights = tf.Variable(X)
+
+    @tf.function(jit_compile=True)
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weights)
+        return tape.gradient(loss, weights)
+
+    with local_batches():
+        step()
+
+
+said = {}
+for case in CASES:
+    lines = []
+    with mock.patch.object(log, "error", lines.append):
+        try:
+            case()
+        except Exception as error:
+            lines.append(f"{type(error).__name__}: {error}")
+    said[case.__name__] = "\n".join(lines)
+print(json.dumps(said))

@@ -1,0 +1,206 @@
+"""The messages in docs/troubleshooting.md that no test of another subject brings about."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from launch import launcher, run, run_source
+
+TWO = launcher(2)
+IS_MPICH = Path(TWO[0]).with_name("mpichversion").exists()
+# With no import statement, the process becomes a rank only here.
+BECOME_A_RANK = "__import__('matex_comm').size()\n"
+WENT_ON = "print('went on')"
+
+
+def failure(folder, source, env=None, before=TWO):
+    command = [*before, sys.executable, "-c", f"{source}\n{WENT_ON}"]
+    result = run(command, folder, env, timeout=60, check=False)
+    assert result.returncode != 0 and "went on" not in result.stdout, result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "env", "message"),
+    [
+        ("wrapt", "raise ImportError('broken')", {}, "matex-comm cannot be loaded (ImportError"),
+        ("mpi4py", "raise ImportError('broken')", {}, "No MPI library could be loaded (broken)"),
+        ("tensorflow", "__version__ = '3'", {}, "so its files cannot be written once"),
+        (
+            "tensorflow",
+            "__version__ = '3'",
+            {"MATEX_FILES": "all"},
+            "lacks something that we rely on",
+        ),
+    ],
+)
+def test_a_broken_installation_stops_the_job(module, source, env, message, tmp_path):
+    """Python would swallow an error at its start, and every rank would train alone."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / f"{module}.py").write_text(source)
+    env = {"PYTHONPATH": str(tmp_path / "site"), **env}
+    script = "import tensorflow" if module == "tensorflow" else "def train():\n import tensorflow"
+    assert message in failure(tmp_path, script, env)
+
+
+@pytest.mark.skipif(not IS_MPICH, reason="needs MPICH")
+def test_open_mpis_launcher_is_refused_by_mpich(tmp_path):
+    env = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
+    assert "which cannot work with it" in failure(tmp_path, BECOME_A_RANK, env, before=())
+
+
+def test_a_doubtful_launcher_is_named_before_mpi_starts(tmp_path):
+    env = {"PMIX_RANK": "0"} if IS_MPICH else {"PMI_RANK": "0", "PMI_SIZE": "2"}
+    result = run([sys.executable, "-c", BECOME_A_RANK], tmp_path, env, timeout=60, check=False)
+    assert "If MPI now fails to start, they do not match" in result.stderr
+
+
+NO_MEMORY = """
+import numpy as np, psutil, resource
+from matex_comm.runtime.arrays import Reduction
+large = np.empty(1 << 28, "f")
+resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (1 << 28)] * 2)
+Reduction([large]).wait()
+"""
+A_BAD_CHORE = """
+import time
+from matex_comm.startup import session
+session.current()._turns._watchdog.chores.append(lambda: 1 / 0)
+time.sleep(30)
+"""
+A_LOCAL_ERROR = """
+import matex_comm, urllib.request
+def connect(*args, **kwargs):
+    class Refusal(Exception): ...
+    raise Refusal("only this process knows its class")
+class Handler(urllib.request.HTTPHandler):
+    def http_open(self, request):
+        return self.do_open(connect, request)
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), Handler)
+try:
+    opener.open("http://localhost", b"")
+except Exception as error:
+    if type(error).__name__ != "Refusal":
+        raise
+matex_comm.rank()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "env", "message"),
+    [
+        (
+            "from mpi4py import MPI\n" + BECOME_A_RANK,
+            {"MPI4PY_RC_THREAD_LEVEL": "funneled"},
+            "gives thread level 1, and we need MPI_THREAD_MULTIPLE",
+        ),
+        (
+            "import tempfile; tempfile.tempdir = 'absent'\n" + BECOME_A_RANK,
+            {},
+            "cannot make a scratch directory",
+        ),
+        (NO_MEMORY, {}, "could not allocate"),
+        (A_BAD_CHORE, {"_MATEX_HOSTS": "a,a"}, "The watchdog of rank 0 on a failed: ZeroDivision"),
+        (A_LOCAL_ERROR, {}, "cannot be sent to the other ranks"),
+    ],
+    ids=["threads", "scratch", "memory", "watchdog", "outcome"],
+)
+def test_a_fault_ends_the_job(source, env, message, tmp_path):
+    assert message in failure(tmp_path, source, env)
+
+
+def test_a_full_disk_under_the_timeline_fails_the_job(tmp_path):
+    (tmp_path / "trace.json").symlink_to("/dev/full")
+    command = [*TWO, sys.executable, "-c", "import matex_comm"]
+    result = run(command, tmp_path, {"MATEX_TIMELINE": "trace.json"}, timeout=60, check=False)
+    assert result.returncode != 0
+    assert "failed at its end" in result.stderr and "No space left" in result.stderr
+
+
+BAD_NETWORK = """
+#include <stddef.h>
+typedef size_t W;
+int PMPI_Iallreduce(W, W, W, W, W, W, W), PMPI_Test(W, int*, W);
+int error, deaf;
+int MPI_Iallreduce(W a, W b, W c, W d, W e, W f, W g) {
+    return error ? error : PMPI_Iallreduce(a, b, c, d, e, f, g);
+}
+int MPI_Test(W request, int* done, W status) {
+    return deaf ? (*done = 0) : PMPI_Test(request, done, status);
+}
+"""
+SUM = """
+import ctypes, numpy as np
+from matex_comm.runtime.arrays import Reduction
+ctypes.c_int.in_dll(ctypes.CDLL(None), {!r}).value = 1
+Reduction([np.ones(1 << 18, "f")]).wait()
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("error", "MPI failed on rank"), ("deaf", "with all ranks waiting on the network")],
+)
+def test_a_bad_network_ends_the_job(fault, message, tmp_path):
+    """A library in LD_PRELOAD makes MPI's sums fail, or never finish."""
+    library = next(Path(sys.prefix, "lib").glob("libmpi.so*"), None)
+    if not library or not shutil.which("cc"):
+        pytest.skip("needs a C compiler, and an MPI library in this environment")
+    (tmp_path / "bad.c").write_text(BAD_NETWORK)
+    link = [library, f"-Wl,-rpath,{library.resolve().parent}"]
+    run(["cc", "-shared", "-fPIC", "-o", "bad.so", "bad.c", *link], tmp_path)
+    preload = f"LD_PRELOAD={os.environ.get('LD_PRELOAD', '')} {tmp_path / 'bad.so'}"
+    env = {"_MATEX_HOSTS": "a,b", "MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "1"}
+    assert message in failure(tmp_path, SUM.format(fault), env, [*TWO, "env", preload])
+
+
+def test_notices_without_tensorflow(tmp_path):
+    for name in ("0/a", "0/b", "0/c", "1/a"):
+        (tmp_path / "run" / name).mkdir(parents=True)
+    (tmp_path / "run" / "a.csv").write_text("0,0.5\n1,1.5\n0,2.5\n1,3.5\n")
+    source = """
+        import os, matex_comm
+        from matex_comm.replicas.files import mirror
+        from matex_comm.runtime import world
+
+        matex_comm.DataSet("csv", train_file="a.csv")
+        mirror._MAX_ENTRIES = 2
+        os.chdir(str(world.current().rank))  # as if the ranks shared no disk
+        os.system("true")
+    """
+    said = run_source(source, tmp_path / "run", 2, {"MATEX_COMPRESSION": "fp16"}, 60).stderr
+    assert "2 ranks on 1 host" in said
+    assert "MATEX_COMPRESSION has no effect here" in said
+    assert "DataSet gives each rank a shard" in said
+    assert "has over 2 entries, too many to search" in said
+
+
+@pytest.fixture(scope="module")
+def said(tmp_path_factory):
+    program = Path(__file__).parent / "programs" / "messages.py"
+    return json.loads(run([*TWO, sys.executable, program], tmp_path_factory.mktemp("said")).stdout)
+
+
+WITH_TENSORFLOW = {
+    "a_gap_in_the_partitioner": "as we failed to divide its graph (KeyError('a gap')).",
+    "a_tf_1_loop": "A Session.run runs replicated, as its graph has a TF 1 loop",
+    "a_draw_in_two_kinds_of_run": "'noise/RandomStandardNormal' draws other numbers than alone",
+    "a_gpu_without_a_driver": "Buffers are not pinned with CUDA",
+    "a_tensorflow_without_the_c_interface": "MatexError: Our ops cannot be registered",
+    "a_reader_that_writes": "an input function changes",
+    "a_checkpoint_of_a_divided_iterator": "MatexError: This iterator cannot be checkpointed",
+    "a_false_shape": "does not have the shape declared for it",
+    "two_steps_at_once": "two steps are reducing gradients at once",
+    "unlike_layers": "MatexError: The ranks disagree on layer",
+    "unlike_tf_1_variables": "MatexError: The ranks disagree on variable 0",
+    "local_gradients_under_xla": "gradients must be averaged, which XLA cannot compile",
+}
+
+
+@pytest.mark.parametrize("case", WITH_TENSORFLOW)
+def test_with_tensorflow(said, case):
+    assert WITH_TENSORFLOW[case] in said[case]
+    assert "AssertionError" not in said[case]
