@@ -46,7 +46,7 @@ def test_sound_nets_raise_no_alarm_with_adam_and_rmsprop(sound):
     _, result = sound
     assert result.returncode == 0, result.stdout + result.stderr
     assert "100% of the arithmetic" in result.stdout
-    assert re.search("Left out: .*before/bias", result.stdout)
+    assert re.search("Rounding: .*before/bias", result.stdout)
 
 
 @pytest.mark.parametrize("mark", [mark for mark in SOUND if mark != "command"])
@@ -63,26 +63,31 @@ def test_only_the_plot_is_left_and_no_command_gets_a_half_trained_model(sound):
 
 
 @pytest.fixture(scope="module")
-def partings(tmp_path_factory):
+def faulty(tmp_path_factory):
     result = verify(tmp_path_factory.mktemp("faulty"), "verify_faulty.py", "--steps", "3")
     assert result.returncode == 1, result.stdout + result.stderr
-    return [line for line in result.stdout.splitlines() if line.startswith("The runs part")]
+    return result.stdout
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_raises_an_alarm_at_its_line(partings, fault):
+def test_a_planted_fault_raises_an_alarm_at_its_line(faulty, fault):
     details = {
         "a row is lost": "has the shape (10, 2), but alone (11, 2)",
         "a weight moves between steps": "at step 3, in moved",
         "a gradient is 5% too large": "first/",
         "a step too many": "is taken only in parallel",
     }
-    [line] = [line for line in partings if f"({FAULTS[fault]}:" in line]
+    [line] = re.findall(rf"The runs part .*\({FAULTS[fault]}:.*", faulty)
     assert details.get(fault, "differs by") in line
 
 
-def test_a_fault_raises_no_alarm_at_later_lines(partings):
-    assert len(partings) == len(FAULTS)
+def test_a_fault_raises_no_alarm_at_later_lines(faulty):
+    assert faulty.count("The runs part") == len(FAULTS)
+
+
+def test_data_from_the_clock_is_named_and_not_taken_for_a_fault(faulty):
+    [doubt] = re.findall("Even two serial runs differ at .*", faulty)
+    assert "'on_the_clock'" in doubt
 
 
 ENDLESS = """
@@ -137,6 +142,12 @@ def test_a_script_that_does_not_repeat_itself_is_neither_passed_nor_failed():
     noisy = [{LOSS: 0.2, "kernel": 0.9}] * 3
     for unsure in (verdict(noisy, noisy), verdict([{}, {}], [{}])):
         assert HERE in unsure.unsteady and not unsure.faults
+
+
+def test_a_few_values_that_are_all_rounding_leave_no_doubt():
+    steps = [{LOSS: 0.0, "kernel": 0.0, "moment": 1e-6, "bias": 1.2, "its moment": 0.9}] * 3
+    excused = verdict(steps, steps)
+    assert excused.rounding and not excused.faults and not excused.unsteady
 
 
 def test_a_fault_on_any_rank_counts():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from unittest import mock
 
 import numpy as np
@@ -71,6 +72,15 @@ def descend(weights):
 for step in range(3):
     descend(weights)  # a weight moves between steps
     weights.assign_add(tf.fill([8, 2], 0.01 * PARALLEL * (step == 1)))
+
+
+@tf.function
+def on_the_clock(rows):
+    """No fault of the parallel run's."""
+    return rows @ weights
+
+
+on_the_clock(np.random.default_rng(time.time_ns()).normal(size=(9, 8)).astype("float32"))
 
 v1 = tf.compat.v1
 with tf.Graph().as_default(), v1.Session() as session, planted(reductions, "_weigh", as_if_even):

@@ -29,7 +29,7 @@ def lines(alone: Record, parallel: Record, verdict: Verdict, ranks: int) -> list
             f"cores, {1e3 * times[1]:.1f} ms at {ranks} ranks)"
         )
     if excused := [each for each in verdict.rounding if each.place not in verdict.unsteady]:
-        said.append(f"Left out:     {_some(excused)}, which rounding moves as far in a serial run")
+        said.append(f"Rounding:     {_some(excused)} (as far apart between serial runs)")
     if alone.cut:
         said.append(f"Not compared: the script from {_short(alone.cut)}")
     return said

@@ -87,13 +87,13 @@ class _Noise:
         return max(by_step.get(finding.step, 0.0), statistics.median_low(by_step.values()))
 
     def usual(self, place: Place) -> float:
-        """For the loss, or for most of what the place's steps compute."""
+        """In training, for the loss or for most values: a few may be all rounding. Else for any."""
         if place not in self._usual:
             sizes = {
                 name: statistics.median_low(by_step.values())
                 for name, by_step in self._sizes[place].items()
                 if not name.endswith(BEFORE)
             }
-            moved = [size for size in sizes.values() if size] or [0.0]
-            self._usual[place] = max(statistics.median_low(moved), sizes.get(LOSS, 0.0))
+            typical = statistics.median_low if place.trains else max
+            self._usual[place] = max(typical([0.0, *sizes.values()]), sizes.get(LOSS, 0.0))
         return self._usual[place]
