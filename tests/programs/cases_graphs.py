@@ -193,6 +193,29 @@ def an_error_in_the_graph_reaches_every_rank():
     return results
 
 
+@case
+def a_softmax_over_all_pairs_gathers_only_the_keys():
+    """As in TensorFlow Recommenders' retrieval, and in contrastive learning."""
+    weights = [tf.Variable(data(6, 3)) for _ in range(2)]
+
+    def losses(x):
+        scores = tf.matmul(x @ weights[0], tf.tanh(x @ weights[1]), transpose_b=True)
+        rows, columns = tf.unstack(tf.shape(scores))
+        entropy = tf.nn.softmax_cross_entropy_with_logits
+        both = entropy(tf.eye(rows, columns), scores) + entropy(tf.eye(rows), 2 * scores)
+        return both + tf.linalg.diag_part(scores)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 6])])
+    def step(x):
+        return gradients_of(lambda x: 0.1 * losses(x), x, weights)
+
+    with plans() as graphs:
+        results = [step(data(rows, 6)) for rows in (11, 1)]
+    gathered = [n.attr("what") for g in graphs for n in g.walk() if n.op == "MatexGather"]
+    assert len(gathered) <= 1, gathered
+    return results
+
+
 def session_run(use_resource):
     """Trains with dropout, and evaluates between the steps, which moves the draws on."""
     v1.set_random_seed(3)

@@ -136,10 +136,20 @@ def _(d, op, name):
     return lambda x: op(x, *[[2]] * (name == "Roll"), axes), [d.values(d.shape(3))]
 
 
-@maker("MatrixBandPart MatrixDiagPartV3")
+@maker("MatrixBandPart")
 def _(d, op, name):
-    settings = (1, 0) if name == "MatrixBandPart" else (0, 0.0)
-    return lambda x: op(x, *settings), [d.values(d.shape(3))]
+    return lambda x: op(x, 1, 0), [d.values(d.shape(3))]
+
+
+@maker("MatrixDiagPartV3 MatrixSetDiagV3 MatrixDiagV3")
+def _(d, op, name):
+    batch, n = d.shape(1, 1), d.length()
+    square, tall, diagonal = (d.values([*batch, *rest]) for rest in ([n, n], [n + 2, n], [n]))
+    if name == "MatrixDiagV3":
+        return lambda v: op(v, 0, -1, -1, 3.0), [diagonal]
+    if name == "MatrixDiagPartV3":
+        return lambda *xs: [op(x, 0, 0.0) for x in xs], [square, tall]
+    return lambda x, y, v: [op(x, v, 0), op(y, v, 0)], [square, tall, diagonal]
 
 
 @maker("ReverseSequence")

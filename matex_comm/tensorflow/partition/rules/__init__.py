@@ -10,6 +10,7 @@ from matex_comm.tensorflow.partition.dims import Dim
 from matex_comm.tensorflow.partition.facts import Fact
 from matex_comm.tensorflow.partition.rules import (
     contractions,
+    diagonals,
     draws,
     elementwise,
     images,
@@ -22,7 +23,8 @@ from matex_comm.tensorflow.partition.rules.base import HEAVY, RULES, Op, Rule, S
 
 __all__ = ["HEAVY", "RULES", "Rule", "Site", "apply"]
 # Importing a family registers its rules.
-__all__ += ["contractions", "draws", "elementwise", "images", "indexing", "layout", "reductions"]
+__all__ += ["contractions", "diagonals", "draws", "elementwise", "images", "indexing", "layout"]
+__all__ += ["reductions"]
 
 
 def apply(node: Node, facts: list[Fact]) -> tuple[list[Fact], Rule | None]:

@@ -65,6 +65,8 @@ def _arithmetic(op: Op, *items: Any) -> Any:
         return dims.quotient(*items)
     if op.type in ("Add", "AddV2", "Sub") and items[1] == 0:
         return items[0]
+    if op.type in ("Minimum", "Maximum") and items[0] == items[1]:
+        return items[0]
     return 0 if op.type == "Sub" and items[0] == items[1] else None
 
 

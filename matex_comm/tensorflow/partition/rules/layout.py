@@ -9,7 +9,6 @@ from matex_comm.tensorflow.partition.rules.base import (
     Op,
     Rule,
     Unknown,
-    broadcast,
     every,
     normal,
     rule,
@@ -172,14 +171,6 @@ def _pad(op: Op) -> Rule:
         for dim, pair in zip(shape, widths)
     ]
     return Rule([axes], [axes], [sizes])
-
-
-@rule("MatrixDiagPartV3")
-def _diagonal(op: Op) -> Rule:
-    if op.ints(1) != [0] or op.rank(0) < 2:
-        raise Unknown
-    operands, labels, _ = broadcast([op.shape(0)[:-2]])
-    return Rule([[*operands[0], None, None]], [[*labels, None]])
 
 
 @rule("Switch")
