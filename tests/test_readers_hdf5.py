@@ -124,9 +124,8 @@ def test_names_can_be_given_for_each_split():
     files = FILE | {"test_file": "b.h5"}
     message = refusal(2, **files, data_variable="train_x", label_variable="train_y")
     assert "b.h5 has no array of numbers called 'train_x'" in message and "a dict" in message
-    message = refusal(
-        2, **files, data_variable={"train": "train_x"}, label_variable={"train": "train_y"}
-    )
+    names = {"data_variable": {"test": "train_x"}, "label_variable": {"test": "train_y"}}
+    message = refusal(2, **FILE | {"train_file": "b.h5", "test_file": "a.h5"}, **names)
     assert "b.h5 does not tell which arrays are data and labels" in message
     data, labels = {"train": "train_x", "test": "p"}, {"train": "train_y", "test": "q"}
     sets = read(2, **files, data_variable=data, label_variable=labels)
