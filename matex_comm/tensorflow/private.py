@@ -49,11 +49,13 @@ _c_api = _python(
     "TF_ImportGraphDefOptionsAddReturnOperation",
     "TF_ImportGraphDefOptionsAddInputMapping",
     "TF_ImportGraphDefOptionsRemapControlDependency",
+    "TF_OperationName",
 )
 _c_api_util = _python("framework.c_api_util", "ScopedTFImportGraphDefOptions", "tf_buffer")
 _functions = _python(
     "eager.polymorphic_function.concrete_function",
     "_FirstOrderTapeGradientFunctions._wrap_backward_function",
+    "ConcreteFunction._call_flat",
 )
 
 pywrap = _python(
@@ -80,11 +82,18 @@ func_graph = _python("framework.func_graph", "func_graph_from_py_func")
 AtomicFunction = _python(
     "eager.polymorphic_function.atomic_function", "AtomicFunction.call_flat"
 ).AtomicFunction
+ConcreteFunction = _functions.ConcreteFunction
 FirstOrderFunctions = _functions._FirstOrderTapeGradientFunctions
 FunctionDef = _find("tensorflow.core.framework.function_pb2", "FunctionDef").FunctionDef
 REFERENCE_SHIFT = 100  # from a type's number to that of a TF 1 reference to it
 Iterator = _python("data.ops.iterator_ops", "OwnedIterator._next_internal").OwnedIterator
 ResourceVariable = _variables.ResourceVariable
+BaseVariable = _python("ops.resource_variable_ops", "BaseResourceVariable").BaseResourceVariable
+_graphs = _python(
+    "framework.ops", "SymbolicTensor", "Graph.new_operations", "Operation._control_outputs"
+)
+SymbolicTensor, control_outputs = _graphs.SymbolicTensor, _graphs.Operation._control_outputs.__get__
+name_of = _c_api.TF_OperationName  # of an op that has no Python object
 Session = _python("client.session", "BaseSession._do_run").BaseSession
 Strategy = _python("distribute.distribute_lib", "StrategyBase").StrategyBase
 RegisterPFor = _python("ops.parallel_for.pfor", "RegisterPFor", "wrap").RegisterPFor
@@ -103,7 +112,7 @@ def run_op(name: str, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any
             )
         except Exception as error:
             if hasattr(error, "code") and hasattr(error, "message"):
-                kind = tf.errors.exception_type_from_error_code(error.code)
+                kind = tf.compat.v1.errors.exception_type_from_error_code(error.code)
                 raise kind(None, None, error.message) from None
             raise
     _, _, op, outputs = _op_library._apply_op_helper(name, **inputs, **attributes)

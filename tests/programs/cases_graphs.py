@@ -149,7 +149,7 @@ def variables_listed_in_another_order_on_each_rank():
     return step(), step(), tf.function(step)()
 
 
-@case(says=["traced different graphs"], divided=0)
+@case(says=["as the ranks traced different graphs"], divided=0)
 def graphs_that_differ_between_ranks_run_whole():
     x, weights = tf.constant(data(32, 6)), [tf.Variable(data(6, 6)) for _ in range(3)]
     listed = [weights[place] for place in np.roll(np.arange(3), world.current().rank)]
@@ -193,6 +193,29 @@ def an_error_in_the_graph_reaches_every_rank():
     return results
 
 
+@case
+def a_softmax_over_all_pairs_gathers_only_the_keys():
+    """As in TensorFlow Recommenders' retrieval, and in contrastive learning."""
+    weights = [tf.Variable(data(6, 3)) for _ in range(2)]
+
+    def losses(x):
+        scores = tf.matmul(x @ weights[0], tf.tanh(x @ weights[1]), transpose_b=True)
+        rows, columns = tf.unstack(tf.shape(scores))
+        entropy = tf.nn.softmax_cross_entropy_with_logits
+        both = entropy(tf.eye(rows, columns), scores) + entropy(tf.eye(rows), 2 * scores)
+        return both + tf.linalg.diag_part(scores)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 6])])
+    def step(x):
+        return gradients_of(lambda x: 0.1 * losses(x), x, weights)
+
+    with plans() as graphs:
+        results = [step(data(rows, 6)) for rows in (11, 1)]
+    gathered = [n.attr("what") for g in graphs for n in g.walk() if n.op == "MatexGather"]
+    assert len(gathered) <= 1, gathered
+    return results
+
+
 def session_run(use_resource):
     """Trains with dropout, and evaluates between the steps, which moves the draws on."""
     v1.set_random_seed(3)
@@ -223,6 +246,29 @@ def tf_1_sessions():
         with tf.Graph().as_default():
             results.append(session_run(use_resource=is_modern))
     v1.enable_control_flow_v2()
+    return results
+
+
+@case(divided=0.8)
+def a_tf_1_graph_grows_after_its_first_run():
+    """As DeepXDE's does, when it goes from Adam to L-BFGS."""
+    with tf.Graph().as_default() as imported:
+        tf.constant(1.0, name="one")
+    with tf.Graph().as_default() as graph, v1.Session() as session:
+        v1.set_random_seed(3)
+        x, weights = v1.placeholder(tf.float32, [None, 6]), v1.Variable(data(6, 2))
+        count = v1.assign_add(v1.Variable(0), 1).op
+        with tf.control_dependencies([count]):
+            loss = tf.reduce_mean(tf.sin(x @ weights))
+        session.run(v1.global_variables_initializer())
+        feeds = {x: data(9, 6)}
+        results = [session.run(loss, feeds)]
+        results.append(session.run(tf.gradients(loss, [x, weights]), feeds))
+        v1.import_graph_def(imported.as_graph_def())
+        results.append(session.run(tf.random.uniform([3])))  # seeded by the count of ops
+        for op in graph.get_operations():
+            readers = [*op._control_outputs, *(r for t in op.outputs for r in t.consumers())]
+            results.append(" ".join([op.name, *sorted(reader.name for reader in readers)]))
     return results
 
 
