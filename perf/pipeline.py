@@ -1,22 +1,28 @@
-"""Time an unedited `fit` whose JPEG decoding outweighs its model: two ranks against one core."""
+"""Time an unedited `fit` whose JPEG decoding outweighs its model, and cost its input at scale."""
 
 import argparse
 import io
 import json
+import os
+import shutil
+import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import report
-from harness.contenders import MATEX, ONE_CORE
+from harness.contenders import CONTENDERS, MATEX, ONE_CORE
 from harness.jobs import Job, JobError
 from PIL import Image
 
 _DISTINCT = 61  # A prime, so that pictures and labels do not repeat together.
+_DECODERS = replace(CONTENDERS["ceiling"], name="decoders")
+_SCALE_SECONDS = 600
 
 
 def write_images(directory: Path, count: int) -> None:
@@ -34,45 +40,93 @@ def write_images(directory: Path, count: int) -> None:
         (directory / f"{index:06}.jpg").write_bytes(encoded[index % len(encoded)])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=report.positive, default=1536)
-    parser.add_argument("--rounds", type=report.positive, default=5, help="timed epochs")
-    parser.add_argument("--json", type=Path, default=Path("pipeline.json"))
-    options = parser.parse_args()
-
+def race(directory: str, rounds: int) -> dict[str, Any]:
+    """One core and two ranks train, in turns with two processes that each only decode a half."""
     with ExitStack() as stack:
-        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="matex-perf-"))
-        write_images(Path(directory), options.images)
         jobs = {}
-        for contender in (ONE_CORE, MATEX):
+        for contender in (ONE_CORE, MATEX, _DECODERS):
             job = Job(replace(contender, script="pipeline.py"), sys.executable)
             jobs[contender.name] = stack.enter_context(job)
             job.check_engaged(job.ask("build", directory=directory))
+        decoders = jobs.pop(_DECODERS.name)
+        for job in jobs.values():
             job.ask("epoch", timed=True)  # Traces the step, and fills the page cache.
-        seconds: report.Heat = {name: [] for name in jobs}
-        losses, reading = {}, []
-        for _ in range(options.rounds):
+        seconds: report.Heat = {name: [] for name in (*jobs, _DECODERS.name)}
+        looks: dict[str, report.Heat] = {w: {n: [] for n in jobs} for w in ("first", "again")}
+        losses = {}
+        for _ in range(rounds):
             for name, job in jobs.items():
                 replies = job.ask("epoch", timed=True)
                 seconds[name].append(max(reply["seconds"] for reply in replies))
                 losses[name] = replies[0]["loss"]
-            reading.append(jobs["one_core"].ask("read", timed=True)[0]["seconds"])
+                replies = job.ask("look", timed=True)
+                for which, heat in looks.items():
+                    heat[name].append(max(reply[which] for reply in replies))
+            replies = decoders.ask("read", timed=True, parts=_DECODERS.ranks)
+            seconds[_DECODERS.name].append(max(reply["seconds"] for reply in replies))
+            reading = sum(reply["cpu"] for reply in replies)
+    return {"seconds": seconds, "losses": losses, "looks": looks, "whole_cpu": reading}
 
-    results = {"command": sys.argv, "seconds": seconds, "losses": losses, "reading": reading}
-    options.json.write_text(json.dumps(results, indent=1))
+
+def costs(directory: str, ranks: int) -> list[dict[str, Any]]:
+    """Each rank is a host of its own, so that the kernel counts all that it receives."""
+    perf = Path(__file__).parent
+    environment = {
+        **os.environ,
+        "PYTHONPATH": str(perf),
+        "_MATEX_HOSTS": ",".join(f"host{rank}" for rank in range(ranks)),
+        "MPIR_CVAR_NOLOCAL": "1",
+        "UCX_TLS": "tcp,self",
+        "UCX_NET_DEVICES": "lo",
+        "HYDRA_IFACE": "lo",
+    }
+    mpirun = shutil.which("mpirun", path=os.path.dirname(sys.executable)) or "mpirun"
+    worker = [sys.executable, str(perf / "workers" / "pipeline.py"), directory]
+    command = ["timeout", str(_SCALE_SECONDS), mpirun, "-n", str(ranks), *worker]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise JobError(f"{ranks} ranks failed\n{done.stderr[-4000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def show(results: dict[str, Any]) -> None:
+    seconds, losses = results["seconds"], results["losses"]
     rows = (
         [
             name,
             report.with_spread(seconds[name]),
-            report.with_spread(report.speedups(seconds, name, "one_core")),
-            f"{losses[name]:.5f}",
+            report.with_spread(report.speedups(seconds, name, ONE_CORE.name)),
+            report.with_spread(report.speedups(seconds, name, _DECODERS.name)),
+            f"{losses[name]:.5f}" if name in losses else "",
         ]
         for name in seconds
     )
-    print(report.markdown(["Contender", "Seconds an epoch", "Speed-up", "Last loss"], rows))
-    share = median(reading) / median(seconds["one_core"])
-    print(f"\nThe input alone takes {share:.0%} of a serial epoch.")
+    print(report.markdown(["Contender", "Seconds", "Speed-up", "Of the decoders", "Loss"], rows))
+    for which, heat in results["looks"].items():
+        ours, alone = median(heat[MATEX.name]), median(heat[ONE_CORE.name])
+        print(f"\nnext(iter(dataset)), {which}: {ours:.3f} s, and {alone:.3f} s on one core")
+    if ranks := results["costs"]:
+        wholes = {"cpu": results["whole_cpu"], "bytes": ranks[0]["whole_bytes"]}
+        for key, whole in wholes.items():
+            most = max(rank["fit"][key] - rank["in_memory"][key] for rank in ranks)
+            share = f"{len(ranks) * most / whole:.2f}/{len(ranks)}"
+            print(f"\nThe busiest rank's input {key}: {most:,.2f} of {whole:,.2f}, or {share}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=report.positive, default=1536)
+    parser.add_argument("--rounds", type=report.positive, default=5, help="timed epochs")
+    parser.add_argument("--ranks", type=int, default=8, help="for the costs; 0 skips them")
+    parser.add_argument("--json", type=Path, default=Path("pipeline.json"))
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(prefix="matex-perf-") as directory:
+        write_images(Path(directory), options.images)
+        results = {"command": sys.argv, **race(directory, options.rounds)}
+        results["costs"] = costs(directory, options.ranks) if options.ranks else []
+    options.json.write_text(json.dumps(results, indent=1))
+    show(results)
 
 
 if __name__ == "__main__":

@@ -164,6 +164,7 @@ def connect(launch: Launch) -> Connection:
     latency, per_mebibyte = everyone.bcast(_time_link(mpi, everyone)) if groups > 1 else (0, 0)
     ranks.byte_seconds = max(per_mebibyte - latency, 0) / (1 << 20)
     ranks.threads, ranks.sharers = everyone.allreduce(share.used, mpi.MAX), layout["carriers"]
+    ranks.serial_cores = everyone.bcast(share.serial)
     if share.used <= _FEW_THREADS and not any(
         n.startswith(_ALLOCATOR_SETTINGS) for n in os.environ
     ):

@@ -20,6 +20,7 @@ class Share(NamedTuple):
     cores: int
     used: int  # by TensorFlow: fewer, if the user has asked for fewer threads
     crowded: bool  # the rank has no core to itself
+    serial: int  # the cores of this host that the script would have alone
 
 
 def share_of(masks: list[list[int]], rank: int) -> list[int]:
@@ -36,7 +37,7 @@ def share_of(masks: list[list[int]], rank: int) -> list[int]:
 
 def take_share(everyone: Any, host: Any, launch: launcher.Launch) -> Share:
     """Bind this process, and size its thread pools. All ranks call this together."""
-    masks = _masks(everyone, host, launch)
+    masks, serial = _masks(everyone, host, launch)
     share = share_of(masks, host.rank)
     count = max(len(share), 1)
     # TensorFlow alone takes no notice of OMP_NUM_THREADS, which schedulers set unasked.
@@ -48,7 +49,7 @@ def take_share(everyone: Any, host: Any, launch: launcher.Launch) -> Share:
     os.environ.setdefault(_INTRA_OP, str(threads))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(count))
-    return Share(count, min(count, threads), not share)
+    return Share(count, min(count, threads), not share, serial)
 
 
 def is_default_binding(command: list[str], environment: dict[str, str]) -> bool:
@@ -58,8 +59,11 @@ def is_default_binding(command: list[str], environment: dict[str, str]) -> bool:
     return ours and not any(map(_CHOOSES_CORES.search, command[1:] + parameters))
 
 
-def _masks(everyone: Any, host: Any, launch: launcher.Launch) -> list[list[int]]:
-    """The cores that each rank of the host may use: Open MPI's default of one does not stand."""
+def _masks(everyone: Any, host: Any, launch: launcher.Launch) -> tuple[list[list[int]], int]:
+    """The cores that each rank of the host may use, and how many the job has there.
+
+    Open MPI's default of one core for each rank does not stand.
+    """
     mine, offered, default = os.sched_getaffinity(0), set(), False
     if pid := launcher.starter():
         with contextlib.suppress(OSError):
@@ -77,7 +81,7 @@ def _masks(everyone: Any, host: Any, launch: launcher.Launch) -> list[list[int]]
             "the rest are idle. To use them all, launch with --bind-to none."
         )
     order = sorted(bound | job, key=_place)
-    return [[cpu for cpu in order if cpu in mask] for mask in masks]
+    return [[cpu for cpu in order if cpu in mask] for mask in masks], len(order)
 
 
 def _asked(variable: str) -> int:

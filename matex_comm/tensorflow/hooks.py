@@ -15,7 +15,7 @@ from matex_comm.tensorflow.calls import functions, pairs, sessions
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import batch_norm, draws, runs
 from matex_comm.tensorflow.gradients import ordering
-from matex_comm.tensorflow.inputs import dealing, pipelines, py_datasets
+from matex_comm.tensorflow.inputs import iterators, loaders, pipelines
 from matex_comm.tensorflow.local import batches, tapes
 from matex_comm.tensorflow.local import fit as local_fit
 from matex_comm.tensorflow.local import sessions as local_sessions
@@ -54,8 +54,8 @@ def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
         (tf.distribute.ReplicaContext, "all_reduce", ordering.over_one_replica),
         (private.Session, "run", local_sessions.run),
         # Inputs
-        *((dataset, name, stage) for name, stage in pipelines.stages().items()),
-        (dataset, "__iter__", dealing.iterate),
+        *((dataset, name, stage) for name, stage in pipelines.wrappers().items()),
+        (dataset, "__iter__", iterators.iterate),
         (tf.train.Example, "SerializeToString", pipelines.in_one_order),
         (tf.train.SequenceExample, "SerializeToString", pipelines.in_one_order),
     ]
@@ -82,7 +82,10 @@ def _keras(keras: private.Keras) -> list[Row]:
         (keras.Model, keras.epoch_logs, local_fit.logs_of_all_ranks),
     ]
     if keras.is_3:
-        return [*rows, (keras.PyDatasetAdapter, "get_tf_dataset", py_datasets.with_plan)]
+        if hasattr(keras.Model, keras.STEP_MAKER):
+            rows.append((keras.Model, keras.STEP_MAKER, iterators.keras_function))
+        return [*rows, (keras.PyDatasetAdapter, "get_tf_dataset", loaders.py_dataset)]
+    rows.append((keras.SequenceAdapter, "__init__", loaders.sequence))
     return [*rows, (normalization, "_fused_batch_norm", batch_norm.fused)]
 
 
@@ -95,7 +98,7 @@ def install(stand_down: Callable[[str], None]) -> None:
         patching.wrap_everywhere(function, tapes.graph_gradients, ("tensorflow",))
     dataset = tf.data.Dataset
     patching.replace(dataset, "zip", staticmethod(functools.partial(pipelines.zipped, dataset.zip)))
-    private.for_loops[dataset] = functools.partial(dealing.for_loop, private.for_loops[dataset])
+    private.for_loops[dataset] = functools.partial(iterators.for_loop, private.for_loops[dataset])
 
 
 def install_keras(module: Any) -> None:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import operator
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ _backprop = _python("eager.backprop", "_gradient_function", "record_gradient")
 _op_library = _python("framework.op_def_library", "_apply_op_helper")
 _control_flow_util = _python("ops.control_flow_util", "GraphOrParentsInXlaContext")
 _save_context = _python("saved_model.save_context", "in_save_context")
-_structure = _python("data.util.structure", "to_tensor_list", "from_compatible_tensor_list")
+_structure = _python("data.util.structure", "get_flat_tensor_specs", "from_compatible_tensor_list")
+_data_nest = _python("data.util.nest", "flatten_up_to")
 _script_ops = _python("ops.script_ops", "_py_funcs")
 _op_definitions = _python("framework.op_def_registry", "get")
 _gradients = _python("ops.gradients_util", "PossibleTapeGradientTypes")
@@ -322,22 +324,45 @@ def inner_graphs(graph: Any) -> list[Any]:
     return [function.graph for function in functions_in(graph)]
 
 
-def set_optional_spec(optional: Any, spec: Any) -> None:
-    optional._element_spec = spec
+def kind_of(dataset: Any) -> str:
+    """A dataset's last stage: "Map", "ParallelMap", "Batch" and so on."""
+    return type(dataset).__name__.strip("_").removesuffix("Dataset")
+
+
+def shuffle_settings(dataset: Any) -> tuple[Any, Any, Any, bool]:
+    return dataset._buffer_size, dataset._seed, dataset._seed2, dataset._reshuffle_each_iteration
+
+
+def set_variant(dataset: Any, variant: Any) -> None:
+    dataset._variant_tensor_attr = variant
+
+
+def set_dataset(iterator: Any, dataset: Any) -> None:
+    iterator._dataset = dataset
 
 
 def iterator_resource(iterator: Any) -> Any:
     return iterator._iterator_resource
 
 
-def call_traced(function: Any, element: Any, takes: Any, gives: Any) -> Any:
-    """Call a function that `Dataset.map` has traced for elements of the spec `takes`."""
-    outputs = function(*_structure.to_tensor_list(takes, element))
-    return _structure.from_compatible_tensor_list(gives, outputs)
+def flat_specs(element_spec: Any) -> list[Any]:
+    """Of the tensors that tf.data passes for an element. A ragged or sparse one is a variant."""
+    return _structure.get_flat_tensor_specs(element_spec)
+
+
+def element_from(element_spec: Any, flat: Any) -> Any:
+    return _structure.from_compatible_tensor_list(element_spec, list(flat))
+
+
+def leaves_of(element_spec: Any, element: Any) -> list[Any]:
+    """As a dataset reads what its generator yields."""
+    return _data_nest.flatten_up_to(element_spec, element)
 
 
 class Keras:
     """One imported Keras, of either generation."""
+
+    STEP_MAKER = "_make_function"  # later releases of Keras 3 have it
 
     def __init__(self, module: Any) -> None:
         self.module, self.name = module, module.__name__
@@ -360,6 +385,11 @@ class Keras:
             self.Functional = self._source("engine.functional", "Functional").Functional
             self.KerasTensor = self._source("engine.keras_tensor", "KerasTensor").KerasTensor
             self.Optimizer = self._source("optimizers.optimizer", "Optimizer").Optimizer
+            self.SequenceAdapter = self._source(
+                "engine.data_adapter",
+                "KerasSequenceAdapter._handle_multiprocessing",
+                "KerasSequenceAdapter._standardize_batch",
+            ).KerasSequenceAdapter
             self.epoch_logs = "_validate_and_get_metrics_result"
         _find(self.name, f"Model.{self.epoch_logs}", "layers.Layer._flatten_layers")
         _find(self.name, "layers.BatchNormalization._moments")
@@ -413,8 +443,33 @@ def batches_of(py_dataset_adapter: Any) -> Any:
     return py_dataset_adapter._finite_generator()
 
 
-def standard_batch(py_dataset_adapter: Any, batch: Any) -> Any:
-    return py_dataset_adapter._standardize_batch(batch)
+def sequence_batches(sequence_adapter: Any, sequence: Any) -> Any:
+    return sequence_adapter._handle_multiprocessing(sequence, 1, False, 0)()
+
+
+def standard_batch(adapter: Any, batch: Any) -> Any:
+    return adapter._standardize_batch(batch)
+
+
+def is_image_loader(loader: Any) -> bool:
+    """Whether it and its `ImageDataGenerator` are Keras's own, with no method replaced."""
+    return all(
+        re.fullmatch(r"(tf_)?keras\.src\.(legacy\.)?preprocessing\.image", type(each).__module__)
+        and not any(callable(getattr(type(each), name, None)) for name in vars(each))
+        for each in (loader, getattr(loader, "image_data_generator", None))
+    )
+
+
+def image_rows(loader: Any, index: int) -> Any:
+    """What `loader[index]` does before it loads: it seeds, counts and picks the rows."""
+    picks = {"_get_batches_of_transformed_samples": lambda _, rows: rows}
+    picker: Any = object.__new__(type("Picker", (type(loader),), picks))
+    picker.__dict__ = vars(loader)
+    return picker[index]
+
+
+def image_batch(loader: Any, rows: Any) -> Any:
+    return loader._get_batches_of_transformed_samples(rows)
 
 
 # Attributes that Keras hangs on tensors.

@@ -18,7 +18,8 @@ def get_seed(original: Any, op_seed: Any) -> tuple[Any, Any]:
     """Setting a global seed instead would change the numbers of ops that have their own."""
     first, second = original(op_seed)
     ranks = world.current()
-    if ranks.size == 1:
+    # A kernel with a seed starts over with each iterator, where alone each epoch has new numbers.
+    if ranks.size == 1 or (state.own_draws and first is None):
         return first, second
     if first is None:
         first, second = _unseeded()

@@ -1,5 +1,14 @@
-"""A serial `fit` of a small model on large JPEG files, run at the driver's command."""
+"""A serial `fit` of a small model on large JPEG files, run at the driver's command.
 
+Given a directory, it instead prints what one epoch's input costs each rank.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import struct
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +20,7 @@ keras = tf.keras
 _SIDE = 32
 _BATCH = 64
 _CLASSES = 10
+_BYTES_RECEIVED = struct.Struct("128xQ")  # of Linux's tcp_info
 
 
 def _load(path: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -25,9 +35,8 @@ class Fit:
         # An iterator ends only when its tuning thread wakes, which makes epochs 2.56 or 5.12 s.
         options = tf.data.Options()
         options.autotune.enabled = False
-        files = tf.data.Dataset.from_tensor_slices((paths, labels))
-        self._images = files.map(_load).with_options(options)
-        self._dataset = self._images.shuffle(256, seed=0).batch(_BATCH).prefetch(2)
+        self._files = tf.data.Dataset.from_tensor_slices((paths, labels)).with_options(options)
+        self._dataset = self._files.map(_load).shuffle(256, seed=0).batch(_BATCH).prefetch(2)
         keras.utils.set_random_seed(0)
         self._model = keras.Sequential(
             [
@@ -47,14 +56,56 @@ class Fit:
         history = self._model.fit(self._dataset, shuffle=False, verbose=0).history
         return {"seconds": time.monotonic() - start, "loss": history["loss"][-1]}
 
-    def read(self, start: float) -> channel.Message:
-        """Time one pass over the pipeline with no model, and no shuffle whose seed would move."""
+    def read(self, start: float, parts: int) -> channel.Message:
+        """Time the decoding of this process's part of the files, with no model."""
+        batches = self._files.shard(parts, channel.rank()).map(_load).batch(_BATCH)
         channel.sleep_until(start)
-        for _ in self._images.batch(_BATCH):
+        cpu = time.process_time()
+        for _ in batches:
             pass
-        return {"seconds": time.monotonic() - start}
+        return {"seconds": time.monotonic() - start, "cpu": time.process_time() - cpu}
+
+    def look(self, start: float) -> channel.Message:
+        """Time `next(iter(dataset))` on a new dataset, and again. Each drops its iterator."""
+        rows = self._files.shuffle(256, seed=0).map(_load, tf.data.AUTOTUNE)
+        dataset, times = rows.batch(_BATCH).prefetch(2), {}
+        channel.sleep_until(start)
+        for name in ("first", "again"):
+            begin = time.monotonic()
+            next(iter(dataset))
+            times[name] = time.monotonic() - begin
+        return times
+
+    def costs(self) -> channel.Message:
+        """An epoch's CPU seconds and bytes received, and those of one on batches in memory."""
+        batches = list(self._dataset)
+        columns = tuple(tf.concat(column, 0) for column in zip(*batches))
+        in_memory = tf.data.Dataset.from_tensor_slices(columns).batch(_BATCH).cache()
+        found: channel.Message = {"whole_bytes": sum(c.numpy().nbytes for c in columns)}
+        for name, dataset in (("fit", self._dataset), ("in_memory", in_memory)):
+            self._model.fit(dataset.take(2) if name == "fit" else dataset, shuffle=False, verbose=0)
+            cpu, received = time.process_time(), _bytes_received()
+            self._model.fit(dataset, shuffle=False, verbose=0)
+            found[name] = {"cpu": time.process_time() - cpu, "bytes": _bytes_received() - received}
+        return found
+
+
+def _bytes_received() -> int:
+    """By the kernel's count, on all of this process's TCP connections."""
+    total = 0
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, 1) as link:
+            info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
+            total += _BYTES_RECEIVED.unpack(info)[0]
+    return total
 
 
 if __name__ == "__main__":
     fit = Fit()
-    channel.serve(fit.build, fit.epoch, fit.read)
+    if len(sys.argv) > 1:
+        from mpi4py import MPI
+
+        fit.build(sys.argv[1])
+        print(json.dumps(MPI.COMM_WORLD.gather(fit.costs())))
+    else:
+        channel.serve(fit.build, fit.epoch, fit.read, fit.look)

@@ -1,13 +1,19 @@
 """Inputs: the serial batches in the serial order, with the costly work divided."""
 
+import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
-from harness import around, case, data, fit, keras, layers, main
+from harness import KERAS_3, around, case, data, fit, keras, layers, main
 
+import matex_comm
+from matex_comm import _core
 from matex_comm.runtime import world
+from matex_comm.tensorflow.inputs import windows
 
 Dataset = tf.data.Dataset
 tally = []
@@ -26,6 +32,31 @@ def each_once(expected):
     assert sum(counts) == expected and max(counts) <= expected / len(counts) + 14, counts
 
 
+def is_divided(dataset):
+    """Or there is only one rank."""
+    return type(iter(dataset)).__module__.startswith("matex") or world.current().size == 1
+
+
+def plain(elements):
+    def dense(leaf):
+        leaf = leaf.to_tensor(-1) if isinstance(leaf, tf.RaggedTensor) else leaf
+        return tf.sparse.to_dense(leaf) if isinstance(leaf, tf.SparseTensor) else leaf
+
+    return tf.nest.map_structure(dense, list(elements))
+
+
+def outcomes(fetch):
+    """What a loop sees that skips bad elements."""
+    seen = []
+    while True:
+        try:
+            seen.append(fetch())
+        except (StopIteration, tf.errors.OutOfRangeError):
+            return seen
+        except tf.errors.OpError as error:
+            seen.append(type(error).__name__)
+
+
 def encoded(rows):
     texts = [tf.io.serialize_tensor(row) for row in data(rows, 6)]
     return Dataset.from_tensor_slices((texts, data(rows, 2)))
@@ -33,6 +64,27 @@ def encoded(rows):
 
 def parse(text, y):
     return counted(tf.ensure_shape(tf.io.parse_tensor(text, tf.float32), [6])), y
+
+
+def numbers(count, bad=()):
+    return Dataset.from_tensor_slices(["bad" if n in bad else f"{n}" for n in range(count)])
+
+
+def decode(text):
+    """Costly, and with no state."""
+    return tf.io.decode_csv(text, [0])[0]
+
+
+def write_images(count):
+    for number in range(count):
+        os.makedirs(f"images/{number % 2}", exist_ok=True)
+        image = tf.io.encode_png(data(5, 5, 3, classes=255).astype("uint8"))
+        tf.io.write_file(f"images/{number % 2}/{number}.png", image)
+
+
+def image_model():
+    stack = [keras.Input((4, 4, 3)), layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(1)]
+    return keras.Sequential(stack)
 
 
 @case
@@ -74,20 +126,226 @@ def records_with_strings_and_ragged_features_parsed_by_the_batch():
 
 
 @case
-def images_from_a_directory():
-    for number in range(18):
-        os.makedirs(f"images/{number % 2}", exist_ok=True)
-        image = tf.io.encode_png(data(5, 5, 3, classes=255).astype("uint8"))
-        tf.io.write_file(f"images/{number % 2}/{number}.png", image)
+def images_from_a_directory_cached_and_shuffled():
+    write_images(18)
     dataset = keras.utils.image_dataset_from_directory("images", batch_size=4, image_size=(4, 4))
-    assert ("dealing" in type(iter(dataset)).__module__) == (world.current().size > 1)
-    stack = [keras.Input((4, 4, 3)), layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(1)]
-    return dataset.class_names, fit(keras.Sequential(stack), dataset)
+    assert is_divided(dataset)
+    model = image_model()
+    return dataset.class_names, fit(model, dataset), fit(model, dataset.cache().shuffle(9))
 
 
-@case(says=["`filter` follows the costly map"])
-def a_filter_after_the_map():
-    return fit(around(), encoded(40).map(parse).filter(lambda x, y: x[0] > 0).batch(5))
+@case(divided=0)
+def interleave_takes_its_default_order_from_all_the_cores():
+    def order(**options):
+        pairs = Dataset.range(9).interleave(lambda n: Dataset.from_tensors(n).repeat(2), **options)
+        return list(pairs)
+
+    in_graph = tf.function(
+        lambda: Dataset.range(4).interleave(Dataset.range).batch(9).get_single_element()
+    )
+    most = min(2, world.current().serial_cores or len(os.sched_getaffinity(0)))
+    calls = [order(num_parallel_calls=n) for n in (None, tf.data.AUTOTUNE, most)]
+    return calls, order(cycle_length=tf.data.AUTOTUNE), order(cycle_length=5), in_graph()
+
+
+@case(divided=0)
+def a_loop_skips_the_batches_with_bad_rows():
+    dataset = numbers(44, bad=(9, 11, 16, 43)).map(decode).batch(4)
+    assert is_divided(dataset)
+    eager, traced = iter(dataset), iter(dataset)
+    fetch = tf.function(lambda iterator: next(iterator) + 1)
+    rows = iter(numbers(40, bad=(0, 17, 18)).map(decode))
+    return outcomes(eager.get_next), outcomes(lambda: fetch(traced)), outcomes(rows.get_next)
+
+
+@case(says=["alone it may come at another"], divided=0)
+def an_error_behind_a_shuffle_reaches_all_ranks_with_a_notice():
+    seen = outcomes(iter(numbers(24, bad=[7]).map(decode).shuffle(5).batch(4)).get_next)
+    assert all(theirs == repr(seen) for theirs in world.current().allgather(repr(seen), "a test"))
+    return [each for each in seen if isinstance(each, str)]
+
+
+@case(says=["does not come right after"], divided=0)
+def ignored_errors_in_the_map_and_in_a_truncated_file():
+    with tf.io.TFRecordWriter("cut.tfrecord") as writer:
+        for text in numbers(41, bad=(3, 20)):
+            writer.write(text.numpy())
+    with open("cut.tfrecord", "r+b") as file:
+        file.truncate(os.path.getsize("cut.tfrecord") - 3)
+    rows = tf.data.TFRecordDataset(["cut.tfrecord"] * 2).map(decode)
+    assert is_divided(rows.ignore_errors().batch(7))
+    return list(rows.ignore_errors().batch(7)), list(rows.batch(7).ignore_errors())
+
+
+@case(says=["restored from the checkpoint of an undivided one"], divided=0)
+def iterators_resume_from_checkpoints():
+    def resumed(dataset, saving=contextlib.nullcontext):
+        with saving():
+            first = iter(dataset)
+        seen = [next(first), next(first)]
+        path = tf.train.Checkpoint(iterator=first).save("checkpoints/iterator")
+        seen.append(next(first))
+        second = iter(dataset)
+        tf.train.Checkpoint(iterator=second).restore(path).assert_consumed()
+        # In a new job all ranks read what rank 0 has saved.
+        state = tf.io.serialize_tensor(tf.raw_ops.SerializeIterator(resource_handle=handle(second)))
+        state = tf.io.parse_tensor(world.current().broadcast(state.numpy(), "a test"), tf.variant)
+        tf.raw_ops.DeserializeIterator(resource_handle=handle(second), serialized=state)
+        return seen, list(second)
+
+    def handle(iterator):
+        return tf.nest.flatten(iterator, expand_composites=True)[0]
+
+    rows = numbers(90).map(decode)
+    batches = rows.shuffle(20).batch(4)
+    filtered = rows.filter(lambda n: n % 3 > 0).shuffle(9).batch(4)
+    assert is_divided(batches) and is_divided(filtered)
+    return resumed(batches), resumed(filtered), resumed(batches, matex_comm.alone)
+
+
+@case
+def a_filter_and_a_cache_after_the_map():
+    kept = encoded(96).map(parse).filter(lambda x, y: x[0] > 0)
+    tally.clear()
+    results = fit(around(), kept.cache().shuffle(20).batch(12).prefetch(1), epochs=3)
+    each_once(96)
+    repeated = encoded(48).map(parse).cache().repeat().batch(10)
+    tally.clear()
+    more = fit(around(), repeated, steps_per_epoch=6)
+    each_once(48)
+    return results, more
+
+
+@case(divided=0)
+def a_cache_that_one_rank_has_filled_on_its_own():
+    dataset = numbers(20).map(decode).cache().batch(6)
+    if world.current().rank == 0:
+        with matex_comm.alone():
+            list(dataset)
+    return list(dataset)
+
+
+@case(divided=0)
+def rows_of_varying_length_are_padded_bucketed_ragged_and_unbatched():
+    def words(text):
+        return tf.strings.to_number(tf.strings.split(counted(text)), tf.int32)
+
+    rows = Dataset.from_tensor_slices([" ".join("1234567"[: n * n % 7 + 1]) for n in range(48)])
+    rows, results = rows.map(words), []
+    for dataset in (
+        rows.padded_batch(5, padding_values=-1),
+        rows.ragged_batch(5),
+        rows.bucket_by_sequence_length(tf.size, [3], [4, 6]).map(tf.sparse.from_dense),
+        rows.unbatch().filter(lambda n: n > 1).batch(30),
+        rows.filter(lambda row: tf.size(row) > 9),
+        rows.enumerate(),
+    ):
+        tally.clear()
+        results.append(plain(dataset))
+        each_once(48)
+    return results
+
+
+@case(divided=0)
+def decoding_inside_an_interleave():
+    for part in range(4):
+        np.savetxt(f"part{part}.txt", 100 * part + np.arange(9 + 2 * part), "%d")
+    scale = tf.Variable(2)
+
+    def read(path, label):
+        lines = tf.data.TextLineDataset(path).map(lambda line: decode(counted(line)))
+        if label > 1:  # for AutoGraph
+            label = -label
+        return lines.map(lambda n: {"n": n * scale, "label": label}, tf.data.AUTOTUNE).prefetch(2)
+
+    files = Dataset.from_tensor_slices(([f"part{n}.txt" for n in range(4)], tf.range(4)))
+    tally.clear()
+    batches = list(files.interleave(read, 3, 2, tf.data.AUTOTUNE).batch(5))
+    each_once(48)
+    return batches
+
+
+@case(divided=0)
+def another_thread_takes_an_iterator_over():
+    iterator = iter(numbers(40).map(decode).filter(lambda n: n % 4 > 0).batch(4))
+    with ThreadPoolExecutor(1) as pool:
+        return next(iterator), pool.submit(list, iterator).result()
+
+
+@case
+def a_loop_over_a_divided_dataset_in_a_graph():
+    dataset = encoded(40).map(parse).filter(lambda x, y: x[0] > -1).batch(8)
+    weights = tf.Variable(data(6, 2))
+
+    @tf.function
+    def epoch(start):
+        for x, y in dataset:
+            weights.assign_sub(0.01 * tf.matmul(x, tf.matmul(x, weights) - y, transpose_a=True))
+        return tf.matmul(start, weights)
+
+    return epoch(data(5, 6)), epoch(data(5, 6))
+
+
+@case(keras=3)
+def a_rank_receives_only_the_rows_that_its_step_reads():
+    def wide(text, y):
+        x, y = parse(text, y)
+        return tf.tile(x, [500]), y
+
+    received, scatter = [], windows._scatter
+
+    def noting(*args):
+        parts = scatter(*args)
+        received.extend(len(part) for part in parts if part.shape[1:] == (3000,))
+        return parts
+
+    size, model = world.current().size, around(inputs=3000)
+    options = {"optimizer": keras.optimizers.SGD(1e-4), "epochs": 1}
+    fit(model, encoded(4).map(wide).batch(4), **options)
+    with mock.patch.object(windows, "_scatter", noting):
+        before = _core.statistics()["bytes_sent"]
+        results = model.evaluate(encoded(49).map(wide).batch(12), verbose=0)
+        assert _core.statistics()["bytes_sent"] - before < 3000 * 4
+    # The last batch has fewer rows than there are ranks, so each reads all of it.
+    assert received == [*[12 // size] * 4, 1] or size == 1, received
+
+    across = keras.Sequential(
+        [keras.Input((3000,)), layers.Lambda(tf.math.cumsum), layers.Dense(2)]
+    )
+    eager = around(inputs=3000)
+    dataset = encoded(24).map(wide).batch(12)
+    return (
+        results,
+        fit(model, encoded(29).map(wide).batch(12), **options),
+        fit(across, dataset, optimizer=keras.optimizers.SGD(1e-5), epochs=1),
+        fit(eager, dataset, options={"run_eagerly": True}, optimizer=keras.optimizers.SGD(1e-4)),
+    )
+
+
+@case(says=["has a preprocessing_function that uses"])
+def image_generators_keep_the_serial_augmentation():
+    def scale(image):
+        tf.numpy_function(lambda n: tally.append(n), [1], [])
+        return image * 0.5
+
+    write_images(20)
+    source = tf.keras.preprocessing.image.ImageDataGenerator
+    images = source(rotation_range=30, horizontal_flip=True, preprocessing_function=scale)
+    options = {"target_size": (4, 4), "batch_size": 4}
+    frame = pd.DataFrame({"filename": [f"0/{n}.png" for n in range(0, 20, 2)], "y": data(10)})
+    model, folder = (
+        image_model(),
+        images.flow_from_directory("images", class_mode="binary", **options),
+    )
+    tally.clear()
+    results = [fit(model, folder, epochs=3), np.random.random()]
+    each_once(3 * 20 + world.current().size * 4 * (2 if KERAS_3 else 1))  # Keras's first look
+    rows = images.flow_from_dataframe(
+        frame, "images", y_col="y", class_mode="raw", seed=3, **options
+    )
+    noisy = source(preprocessing_function=lambda image: image + np.random.normal())
+    arrays = noisy.flow(data(8, 4, 4, 3), data(8), batch_size=4)
+    return results, fit(model, rows), fit(model, arrays, epochs=1), np.random.random()
 
 
 @case(says=["keeps a state between rows", "changes `seen`"], divided=0)
@@ -121,9 +379,13 @@ def a_plain_python_reader_is_divided():
 
 @case(says=["serial run's distribution"], divided=0)
 def ranks_do_not_repeat_each_others_draws():
-    dataset = encoded(240).map(lambda *row: 0 * parse(*row)[0][0] + tf.random.uniform([]))
-    draws = np.concatenate(list(dataset.batch(10)))
-    return len(set(draws)), abs(draws.mean() - 0.5) < 0.08
+    def epochs(count):
+        rows = numbers(240).map(lambda text: (decode(text), tf.random.uniform([], dtype="float64")))
+        return np.concatenate([draws for _ in range(count) for _, draws in rows.batch(10)])
+
+    seeded = epochs(1)
+    tf.random.set_seed(None)
+    return len(set(seeded)), abs(seeded.mean() - 0.5) < 0.08, len(set(epochs(2)))
 
 
 @case
@@ -143,6 +405,7 @@ def generators_frames_and_py_datasets():
             return 6
 
         def __getitem__(self, i):
+            tf.numpy_function(lambda n: tally.append(n), [1], [])
             rows = self.order[7 * i : 7 * i + 7]
             return x[rows], y[rows]
 
@@ -151,7 +414,11 @@ def generators_frames_and_py_datasets():
 
     model = around()
     frames = fit(model, pd.DataFrame(x), pd.DataFrame(y))
-    return frames, fit(model, batches(), steps_per_epoch=4), fit(model, Rows())
+    generated = fit(model, batches(), steps_per_epoch=4)
+    tally.clear()
+    loaded = fit(model, Rows())
+    each_once(2 * 6 + world.current().size * (2 if KERAS_3 else 1))  # Keras's first look
+    return frames, generated, loaded
 
 
 @case(says=["has workers"], keras=3)

@@ -13,6 +13,7 @@ from matex_comm.tensorflow.calls import pairs, plans
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.graphs import reading, writing
 from matex_comm.tensorflow.graphs.ir import Graph
+from matex_comm.tensorflow.inputs import windows
 from matex_comm.tensorflow.partition import rules
 
 Tensor = Any
@@ -28,7 +29,8 @@ class _Record:
     is_worth_it: bool
     models: list[Any]  # weak references to the Keras layers that it calls
     unranked: list[int]  # the arguments whose rank is known only at the call
-    divided: dict[tuple[int, ...], Divided | None] = field(default_factory=dict)  # by those ranks
+    # By those ranks, and by the places of a batch whose rows have yet to arrive.
+    divided: dict[tuple[tuple[int, ...], ...], Divided | None] = field(default_factory=dict)
 
 
 _records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
@@ -44,6 +46,8 @@ def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
     if not tf.executing_eagerly():
         return original(function, *args)
     divided = _divided(function, args) if context.can_divide() else None
+    if (places := windows.places_in(args)) and not isinstance(divided, windows.Function):
+        args = tuple(windows.completed(args, places))
     # Python that the graph calls back may run on this thread, between two of its collectives.
     with context.setting(solo=True, stand_in=divided):
         return original(function, *args)
@@ -61,13 +65,13 @@ def _divided(function: Any, args: tuple[Tensor, ...]) -> Divided | None:
     # A script that knows its rank may use other functions for work of that rank's own.
     if not record.is_worth_it or (world.current().script_knows_rank and not record.models):
         return None
-    ranks = tuple(args[place].shape.rank for place in record.unranked)
-    if ranks not in record.divided:
+    key = tuple(args[place].shape.rank for place in record.unranked), windows.places_in(args)
+    if key not in record.divided:
         for model in filter(None, (reference() for reference in record.models)):
             consistency.adopt(model)
-        record.divided[ranks] = _divide(function, args, record.unranked)
+        record.divided[key] = _divide(function, args, record.unranked)
         consistency.start_alike(private.variables_of(private.trace_of(function)))
-    return record.divided[ranks]
+    return record.divided[key]
 
 
 def _survey(function: Any) -> _Record:
@@ -95,6 +99,8 @@ def _divide(function: Any, args: tuple[Tensor, ...], unranked: list[int]) -> Div
     plan = plans.agreed(read, name, _identities([*args, *(pair.captures if pair else ())]))
     if plan is None:
         return None
+    if not pair and (places := windows.places_in(args)):
+        return windows.Function(plan.graph, places)
     return pair.part(plan) if pair else writing.Registered(plan.graph)
 
 
