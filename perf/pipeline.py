@@ -76,8 +76,9 @@ def costs(directory: str, ranks: int) -> list[dict[str, Any]]:
         "PYTHONPATH": str(perf),
         "_MATEX_HOSTS": ",".join(f"host{rank}" for rank in range(ranks)),
         "MPIR_CVAR_NOLOCAL": "1",
-        "UCX_TLS": "tcp,self",
-        "UCX_NET_DEVICES": "lo",
+        "MPIR_CVAR_CH4_NETMOD": "ofi",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "lo",
         "HYDRA_IFACE": "lo",
     }
     mpirun = shutil.which("mpirun", path=os.path.dirname(sys.executable)) or "mpirun"

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from matex_comm import _core
-from matex_comm.runtime import world
+from matex_comm.runtime import log, world
 from matex_comm.tensorflow import ops
 
 WHAT = "the next batch of a dataset"
@@ -47,22 +47,26 @@ class Exchange:
     def __init__(self) -> None:
         self.number = next(_numbers)
         _exchanges[self.number] = self
+        self.exact = True  # an error in the work comes where it does alone, and costs the same rows
         self.lock = threading.Lock()  # held during an eager fetch, for the fields below
         self.mode = Mode.WHOLE
         self.outcome = Outcome.RECEIVED
         self.deferred: tuple[int, list[Any]] | None = None  # the owner, and its values
 
-    def __call__(self, digest: np.ndarray, made: np.ndarray, *values: Any) -> list[Any]:
+    def __call__(self, digest: np.ndarray, mine: Any, succeeded: Any, *values: Any) -> list[Any]:
+        made = values if mine and succeeded else None
         if self.mode == Mode.SOLO:
             self.outcome, received = Outcome.RECEIVED if made else Outcome.MISSING, None
         else:
-            self.outcome, received = self._meet(digest, values if made else None)
+            self.outcome, received = self._meet(digest, made, bool(succeeded))
         return [np.int64(self.outcome), *(received or values)]
 
-    def _meet(self, digest: np.ndarray, values: Any) -> tuple[Outcome, list[Any] | None]:
+    def _meet(self, digest: np.ndarray, values: Any, succeeded: bool) -> tuple[Outcome, Any]:
         ranks = world.current()
         offer = values and [_Large(v.shape, v.dtype) if self._follows(v) else v for v in values]
-        digests, offers = zip(*ranks.allgather((digest.tobytes(), offer), WHAT))
+        digests, offers, fine = zip(*ranks.allgather((digest.tobytes(), offer, succeeded), WHAT))
+        if not (self.exact or all(fine)):
+            warn_of_error()
         if len(set(digests)) > 1:
             ops.agree([tf.constant(digest)], WHAT)  # counts as a repair, which the user hears of
             return Outcome.DIFFERENT, None
@@ -82,6 +86,14 @@ class Exchange:
     def _follows(self, value: Any) -> bool:
         is_array = isinstance(value, np.ndarray) and value.dtype != object and value.ndim > 0
         return is_array and (self.mode == Mode.DEFERRED or value.nbytes > _SMALL_BYTES)
+
+
+def warn_of_error() -> None:
+    log.notice(
+        "A divided input pipeline raised an error. All ranks get it at the same element, but alone "
+        "it may come at another, and cost other rows. To skip bad rows exactly as alone, put "
+        "`ignore_errors()` right after the costly map."
+    )
 
 
 def numbered(number: Any) -> Exchange:

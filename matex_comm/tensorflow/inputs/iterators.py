@@ -28,6 +28,8 @@ def iterate(original: Any, dataset: Dataset) -> Any:
     with shards.or_in_full():
         shared = shards.shared(dataset)
         is_cached = any(is_full() for is_full in shared.caches)
+        # Options may turn off the fusion on which `exact` rests.
+        shared.exchange.exact &= shared.exact and dataset.options() == tf.data.Options()
         forms = [shards.in_step(shared.dataset), dataset]
     if not forms:
         return original(dataset)
@@ -38,9 +40,9 @@ def iterate(original: Any, dataset: Dataset) -> Any:
             "An input pipeline with random stages is divided: its draws have the serial run's "
             "distribution, but not its values. Random Keras layers keep the values too."
         )
-    origin = _Origin(dataset, shared, forms)
+    resource = private.iterator_resource(original(forms[0]))
     number = tf.constant(shared.exchange.number)
-    return _Iterator(private.iterator_resource(original(forms[0])), number, origin=origin)
+    return _Iterator(resource, number, dataset.element_spec, _Origin(dataset, shared, forms))
 
 
 def keras_function(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +65,10 @@ class _Origin(NamedTuple):
     shared: Shared
     forms: list[Dataset]  # the one that is read, and the other
 
+    @property
+    def is_whole(self) -> bool:
+        return self.forms[0] is self.dataset
+
 
 class _Fetched(NamedTuple):
     """An optional that gives back the very tensors that it was given."""
@@ -80,14 +86,12 @@ class _Iterator(private.Iterator):  # type: ignore[misc, name-defined]
     """Stays what it is when it is passed to a tf.function, by way of its own spec."""
 
     def __init__(
-        self, resource: Tensor, number: Tensor, spec: Any = None, origin: _Origin | None = None
+        self, resource: Tensor, number: Tensor, spec: Any, origin: _Origin | None = None
     ) -> None:
-        dataset = origin and origin.dataset
-        super().__init__(
-            components=[resource], element_spec=dataset.element_spec if dataset else spec
-        )
-        private.set_dataset(self, dataset)
-        self.number, self._origin, self._defers = number, origin, False
+        super().__init__(components=[resource], element_spec=spec)
+        private.set_dataset(self, origin and origin.dataset)
+        self.number = number  # of the exchange: a tensor, so that one trace serves all datasets
+        self._origin, self._defers = origin, False
 
     def _next_internal(self) -> Any:
         return self._fetch(super()._next_internal)
@@ -125,21 +129,11 @@ class _Iterator(private.Iterator):  # type: ignore[misc, name-defined]
             try:
                 return fetch()
             except tf.errors.OpError as error:
-                if not isinstance(error, tf.errors.OutOfRangeError):
-                    self._warn_of_error(in_work=meeting.outcome != Outcome.RECEIVED)
+                is_whole = self._origin and self._origin.is_whole
+                outside_work = meeting.outcome == Outcome.RECEIVED and not is_whole
+                if outside_work and not isinstance(error, tf.errors.OutOfRangeError):
+                    exchange.warn_of_error()
                 raise
-
-    def _warn_of_error(self, in_work: bool) -> None:
-        origin = self._origin
-        if origin and origin.forms[0] is origin.dataset:
-            return
-        is_plain = origin and origin.shared.exact and origin.dataset.options() == tf.data.Options()
-        if not (in_work and is_plain):
-            log.notice(
-                "A divided input pipeline raised an error. All ranks get it at the same element, "
-                "but alone it may come at another, and cost other rows. To skip bad rows exactly "
-                "as alone, put `ignore_errors()` right after the costly map."
-            )
 
     @property
     def _type_spec(self) -> Any:
@@ -154,7 +148,7 @@ class _Iterator(private.Iterator):  # type: ignore[misc, name-defined]
         self._origin.forms.reverse()
         variant = tf.data.experimental.to_variant(self._origin.forms[0])
         tf.raw_ops.MakeIterator(dataset=variant, iterator=private.iterator_resource(self))
-        if self._origin.forms[0] is self._origin.dataset and not self._origin.shared.caches:
+        if self._origin.is_whole and not self._origin.shared.caches:
             shards.run_in_full("its iterator was restored from the checkpoint of an undivided one")
         return super()._restore_from_tensors(tensors)
 

@@ -144,8 +144,7 @@ def _share(plan: Plan, spec: Any) -> Shared:
     @patching.as_written
     def meet(task: tuple[Any, Tensor, Tensor], attempt: tuple[Tensor, Any]) -> Any:
         (inputs, mine, digest), (succeeded, values) = task, attempt
-        offer = [digest, tf.logical_and(mine > 0, succeeded), *values]
-        outcome, *values = _in_python(meeting, offer, [mine, *values])
+        outcome, *values = _in_python(meeting, [digest, mine, succeeded, *values], [mine, *values])
         return tf.reshape(outcome, []), inputs, tuple(values)
 
     @patching.as_written

@@ -147,9 +147,9 @@ def _bounds(graph: Graph, slices: list[Node]) -> Graph | None:
     """The graph of where each slice begins and how large it is, if that can run on its own."""
     outputs = [value for node in slices for value in node.inputs[1:]]
     needed = ir.ancestors(value.node for value in outputs)
-    if any(node.stateful or node.bodies or node in slices for node in needed):
-        return None
     args, nodes = ([node for node in some if node in needed] for some in (graph.args, graph.nodes))
+    if any(node.stateful or node.bodies or node in slices for node in nodes):
+        return None
     return Graph(args, nodes, outputs)
 
 
