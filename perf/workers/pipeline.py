@@ -103,9 +103,8 @@ def _bytes_received() -> int:
 if __name__ == "__main__":
     fit = Fit()
     if len(sys.argv) > 1:
-        from mpi4py import MPI
-
         fit.build(sys.argv[1])
-        print(json.dumps(MPI.COMM_WORLD.gather(fit.costs())))
+        ranks = sys.modules["matex_comm.runtime.world"].current()
+        print(json.dumps(ranks.allgather(fit.costs(), "the costs")))
     else:
         channel.serve(fit.build, fit.epoch, fit.read, fit.look)

@@ -30,7 +30,7 @@ def iterate(original: Any, dataset: Dataset) -> Any:
         is_cached = any(is_full() for is_full in shared.caches)
         # Options may turn off the fusion on which `exact` rests.
         shared.exchange.exact &= shared.exact and dataset.options() == tf.data.Options()
-        forms = [shards.in_step(shared.dataset), dataset]
+        forms = [shared.in_step, dataset]
     if not forms:
         return original(dataset)
     if shared.caches and any(world.current().numbers(is_cached, "a dataset's cache")):

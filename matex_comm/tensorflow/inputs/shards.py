@@ -7,6 +7,7 @@ Nothing after the prefetch runs ahead, so the ranks meet only while the script f
 
 import contextlib
 import dataclasses
+import functools
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,12 @@ _Data = tf.data.Dataset
 _PLAN, _SHARED = "_matex_plan", "_matex_shared"
 _ROWS_A_MEETING = 16
 _ALL = 2**62
+_REWRITES = (
+    "apply_default_optimizations",
+    "map_parallelization",
+    "filter_parallelization",
+    "inject_prefetch",
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,18 @@ class Shared:
     def then(self, stage: Stage, **changes: Any) -> "Shared":
         return dataclasses.replace(self, dataset=stage(self.dataset), direct=False, **changes)
 
+    @functools.cached_property
+    def in_step(self) -> Dataset:
+        """The dataset to read, in which TensorFlow runs no stage ahead of its own accord."""
+        options = tf.data.Options()
+        options.deterministic = True
+        options.autotune.enabled = False
+        for rewrite in _REWRITES:
+            setattr(options.experimental_optimization, rewrite, False)
+        # One thread may wait in the exchange, and another read the stream.
+        options.threading.private_threadpool_size = world.current().threads + 2
+        return self.dataset.with_options(options)
+
 
 def plan_of(dataset: Any) -> Plan | Shared | None:
     return getattr(dataset, _PLAN, None)
@@ -109,18 +128,6 @@ def or_in_full() -> Iterator[None]:
         log.info(traceback.format_exc())
 
 
-def in_step(dataset: Dataset) -> Dataset:
-    """Keep TensorFlow from running a stage ahead of its own accord."""
-    options = tf.data.Options()
-    options.deterministic = True
-    options.autotune.enabled = False
-    for rewrite in ("map_parallelization", "filter_parallelization", "inject_prefetch"):
-        setattr(options.experimental_optimization, rewrite, False)
-    # One thread may wait in the exchange, and another read the stream.
-    options.threading.private_threadpool_size = world.current().threads + 2
-    return dataset.with_options(options)
-
-
 def _share(plan: Plan, spec: Any) -> Shared:
     ranks, meeting = world.current(), Exchange()
     _core.sleep_in_waits()  # while it waits for another's element, it computes its own
@@ -148,20 +155,21 @@ def _share(plan: Plan, spec: Any) -> Shared:
         return tf.reshape(outcome, []), inputs, tuple(values)
 
     @patching.as_written
-    def deliver(outcome: Tensor, inputs: tuple[Tensor, ...], values: tuple[Tensor, ...]) -> Dataset:
-        def only_if(dataset: Dataset, *wanted: Outcome) -> Dataset:
-            counts = tf.constant([-1 if each in wanted else 0 for each in Outcome], tf.int64)
-            return dataset.take(tf.gather(counts, outcome))
-
-        received = made.unpack((_Data.from_tensors if direct else _Data.from_tensor_slices)(values))
+    def compute_here(outcome: Tensor, inputs: tuple[Tensor, ...]) -> Dataset:
         own = _Data.from_tensors(inputs)
         repaired = stages.retyped(own.map(_rank_0s), own.element_spec)
-        source = only_if(own, Outcome.MISSING).concatenate(only_if(repaired, Outcome.DIFFERENT))
-        results = work(source, False)
+        results = work(_either(tf.equal(outcome, int(Outcome.DIFFERENT)), repaired, own), False)
         if direct:  # after an error, the rest of its batch must not pass for another
             results = stages.part(_Data.zip((_Data.range(1), results)), 1)
-        computed = only_if(results, Outcome.MISSING, Outcome.DIFFERENT)
-        return stages.retyped(only_if(received, Outcome.RECEIVED).concatenate(computed), spec)
+        return stages.retyped(results, spec)
+
+    @patching.as_written
+    def deliver(outcome: Tensor, inputs: tuple[Tensor, ...], values: tuple[Tensor, ...]) -> Dataset:
+        received = made.unpack((_Data.from_tensors if direct else _Data.from_tensor_slices)(values))
+        computed = _Data.from_tensors((outcome, inputs)).flat_map(compute_here)
+        return stages.retyped(
+            _either(tf.equal(outcome, int(Outcome.RECEIVED)), received, computed), spec
+        )
 
     # Whose turn it is travels with each element. So a rank can resume from another's checkpoint.
     turns = tf.one_hot(ranks.rank, ranks.size, dtype=tf.int64)
@@ -169,6 +177,12 @@ def _share(plan: Plan, spec: Any) -> Shared:
     # A restored `flat_map` calls its function again, so the meeting has a stage of its own.
     dataset = tasks.flat_map(compute).prefetch(2 * ranks.size).map(meet).flat_map(deliver)
     return Shared(dataset, meeting, plan.draws, plan.exact, direct)
+
+
+def _either(condition: Tensor, first: Dataset, second: Dataset) -> Dataset:
+    """Quicker to trace than a `tf.cond`. A count of -1 takes all, and 0 opens nothing."""
+    count = -tf.cast(condition, tf.int64)
+    return first.take(count).concatenate(second.take(-1 - count))
 
 
 def _attempt(results: Dataset) -> Dataset:
