@@ -160,7 +160,7 @@ class Emitter:
     def _as_taps(self, node: Node, step: Step | None) -> taps.Convolution | None:
         if not (step and step.span) or self._job.on_gpu:
             return None
-        return taps.suiting(node, dims.estimate([step.span.total]) / self._planner.size)
+        return taps.suiting(node, self._planner.costs.own_rows(step.span.total))
 
     def _rank_0s(self, node: Node, outputs: list[Value]) -> list[Value]:
         """A GPU's rounding of these follows its atomics, or the kernel that it has timed best."""
