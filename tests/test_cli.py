@@ -1,6 +1,7 @@
 """`matex run` against python itself, and `matex doctor` on sound and broken set-ups."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -90,6 +91,13 @@ def test_doctor_passes_a_sound_installation(ranks, tmp_path):
         assert topics.count(once) == 1
     assert topics.count("cores") == max(ranks, 1)
     assert all(f"{name}=" in out for name in settings.definitions())
+
+
+def test_doctor_tries_the_collectives_inside_xla(tmp_path):
+    out = run([*launcher(2), *MATEX, "doctor"], tmp_path).stdout
+    [line] = [line for line in out.splitlines() if line.split()[1] == "XLA"]
+    version = re.search(r"TensorFlow +2\.(\d+)", out)[1]
+    assert ("is one program" if int(version) >= 19 else "is many programs") in line
 
 
 def test_doctor_names_the_rank_with_a_bad_setting(tmp_path):

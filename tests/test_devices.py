@@ -87,17 +87,42 @@ def test_a_missing_driver_is_said(placed):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def on_mock(tmp_path_factory):
     [version] = {metadata.version(name) for name in metadata.packages_distributions()["tensorflow"]}
     if tuple(map(int, version.split(".")[:2])) < (2, 19):
         pytest.skip("this TensorFlow has no interface for custom calls")
     folder = tmp_path_factory.mktemp("mock_gpu")
     run([shutil.which("cc"), "-shared", "-fPIC", PROGRAMS / "mock_gpu.c", "-o", "gpu.so"], folder)
     command = [*launcher(2), sys.executable, PROGRAMS / "mock_gpu.py", folder / "gpu.so"]
-    return json.loads(run(command, folder, {"CUDA_VISIBLE_DEVICES": ""}).stdout)
+    return lambda *fault: run(
+        [*command, *fault], folder, {"CUDA_VISIBLE_DEVICES": ""}, check=not fault
+    )
 
 
-@pytest.mark.parametrize("case", ["own", "shared", "missing", "wrong"])
+@pytest.fixture(scope="module")
+def trained(on_mock):
+    return json.loads(on_mock().stdout)
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"), [("nccl", "CUDA or NCCL gave error 5"), ("moved", "XLA moved a buffer")]
+)
+def test_a_fault_inside_a_program_ends_the_job(on_mock, fault, says):
+    result = on_mock(fault)
+    assert result.returncode and says in result.stderr
+
+
+def test_without_xlas_interface_the_collectives_stay_outside(trained):
+    old = trained["old"]
+    assert old["transport"] is None and "MatexSum" in old["ops"]
+    assert "A compiled step runs as many XLA programs" in old["notices"][0]
+
+
+def test_an_embeddings_gradient_is_summed_once_for_all_ranks(trained):
+    assert "UnsortedSegmentMin" in trained["own"]["ops"]
+
+
+@pytest.mark.parametrize("case", ["own", "shared", "missing", "wrong", "old"])
 def test_every_way_gives_the_serial_weights(trained, case):
     assert trained[case]["error"] < 1e-5 and trained[case]["identical"]
 

@@ -158,14 +158,14 @@ def a_loop_skips_the_batches_with_bad_rows():
     return outcomes(eager.get_next), outcomes(lambda: fetch(traced)), outcomes(rows.get_next)
 
 
-@case(says=["alone it may come at another"], divided=0)
+@case(says=["A divided input pipeline raised an error"], divided=0)
 def an_error_behind_a_shuffle_reaches_all_ranks_with_a_notice():
     seen = outcomes(iter(numbers(24, bad=[7]).map(decode).shuffle(5).batch(4)).get_next)
     assert all(theirs == repr(seen) for theirs in world.current().allgather(repr(seen), "a test"))
     return [each for each in seen if isinstance(each, str)]
 
 
-@case(says=["does not come right after"], divided=0)
+@case(says=["An input pipeline runs in full on every rank, as `ignore_errors`"], divided=0)
 def ignored_errors_in_the_map_and_in_a_truncated_file():
     with tf.io.TFRecordWriter("cut.tfrecord") as writer:
         for text in numbers(41, bad=(3, 20)):
@@ -346,6 +346,12 @@ def image_generators_keep_the_serial_augmentation():
     noisy = source(preprocessing_function=lambda image: image + np.random.normal())
     arrays = noisy.flow(data(8, 4, 4, 3), data(8), batch_size=4)
     return results, fit(model, rows), fit(model, arrays, epochs=1), np.random.random()
+
+
+@case(says=["has costly maps on both sides"], divided=0)
+def costly_maps_before_and_after_a_cache():
+    texts = numbers(20).map(lambda text: tf.as_string(decode(text) + 1)).cache()
+    return list(texts.map(decode).batch(6))
 
 
 @case(says=["keeps a state between rows", "changes `seen`"], divided=0)

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from matex_comm.runtime import log, world
-from matex_comm.tensorflow import devices, ops, partition, private
+from matex_comm.tensorflow import ops, partition, private
+from matex_comm.tensorflow.inputs import windows
 
 v1, keras, RANKS = tf.compat.v1, tf.keras, world.current()
 X = np.ones((4, 3), "float32")
@@ -44,17 +45,6 @@ def a_draw_in_two_kinds_of_run():
 
 
 @CASES.append
-def a_gpu_without_a_driver():
-    """TensorFlow's list of devices is a mock."""
-    with (
-        mock.patch.object(tf, "config") as config,
-        mock.patch.object(devices, "CUDA_DRIVER", "./no"),
-    ):
-        config.list_physical_devices.return_value = config.get_visible_devices.return_value = ["a"]
-        devices.place()
-
-
-@CASES.append
 def a_tensorflow_without_the_c_interface():
     with mock.patch.object(private, "FRAMEWORK_LIBRARY", "./absent.so"):
         ops.register()
@@ -74,9 +64,9 @@ def a_reader_that_writes():
 
 
 @CASES.append
-def a_checkpoint_of_a_divided_iterator():
-    rows = tf.data.Dataset.from_tensor_slices([tf.io.encode_png(np.ones((2, 2, 1), "uint8"))] * 4)
-    tf.train.Checkpoint(rows=iter(rows.map(tf.io.decode_png).batch(2))).write("rows")
+def a_batch_that_reaches_no_graph():
+    with windows.step():
+        windows.expect([tf.constant(X)], None)
 
 
 @CASES.append

@@ -1,8 +1,12 @@
-"""Trains on a mock of a GPU, by each way that collectives can take. Usage: mock_gpu.py LIBRARY"""
+"""Trains on a mock of a GPU, by each way that collectives can take.
+
+Usage: mock_gpu.py LIBRARY [FAULT]
+"""
 
 import ctypes
 import functools
 import json
+import re
 import sys
 from unittest import mock
 
@@ -15,10 +19,11 @@ import matex_comm
 from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import devices, private, xla
+from matex_comm.tensorflow.partition.emission import programs
 
 PATH, RANK = sys.argv[1], world.current().rank
 library, communicator = ctypes.CDLL(PATH), MPI.COMM_WORLD.Dup()
-sums, error = [], 0
+sums, error, FAULT = [], 0, sys.argv[-1]
 Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
@@ -33,7 +38,7 @@ def on_sum(address, count, kind):
     communicator.Allreduce(MPI.IN_PLACE, values)
     values += error * RANK
     sums.append(count)
-    return 0
+    return 5 * (FAULT == "nccl")
 
 
 @Callback
@@ -87,8 +92,12 @@ def run(bus, nccl):
     }
 
 
-with matex_comm.alone():
-    serial = train()
+if FAULT == "moved":  # XLA is not told that the call works in place
+    module = programs._module
+    programs._module = lambda *args: re.sub(r"output_operand_aliases = .*", "", module(*args))
+elif FAULT != "nccl":
+    with matex_comm.alone():
+        serial = train()
 set_up()
 outcomes = {
     "own": run(RANK, PATH),
@@ -97,4 +106,6 @@ outcomes = {
 }
 error = 1
 outcomes["wrong"] = run(RANK, PATH)
+xla._register = lambda: _core.register_with_xla(_core.__file__, b"absent", b"Host")
+outcomes["old"] = run(RANK, PATH)
 print(json.dumps(outcomes))
