@@ -21,13 +21,13 @@ def main() -> None:
     options = parser.parse_args()
     seconds: dict[str, dict[str, list[float]]] = {}
     serial, parallel = (replace(CONTENDERS[n], script="startup.py") for n in ("two_cores", "matex"))
-    with Job(serial, sys.executable) as alone, Job(parallel, sys.executable) as ranks:
-        for name, size, rows in CASES * options.rounds:
-            for job in (alone, ranks):
+    for name, size, rows in CASES * options.rounds:
+        for contender in (serial, parallel):
+            with Job(contender, sys.executable) as job:  # A fresh one, which frees no older model.
                 replies = job.ask("first_step", name=name, size=size, rows=rows)
                 job.check_engaged(replies)
-                heat = seconds.setdefault(f"{name} {size}", {})
-                heat.setdefault(job.contender.name, []).append(max(r["seconds"] for r in replies))
+            heat = seconds.setdefault(f"{name} {size}", {})
+            heat.setdefault(contender.name, []).append(max(r["seconds"] for r in replies))
     options.json.write_text(json.dumps({"command": sys.argv, "seconds": seconds}, indent=1))
     table = (
         [case, *map(report.with_spread, [*heat.values(), report.speedups(heat, *heat)])]
