@@ -7,8 +7,10 @@ from typing import Any
 def install(stand_down: Callable[[str], None]) -> None:
     """Called once TensorFlow is imported."""
     from matex_comm.tensorflow import hooks
+    from matex_comm.tensorflow.timing import early
 
     hooks.install(stand_down)
+    early.begin()
 
 
 def install_keras(module: Any) -> None:
@@ -20,6 +22,8 @@ def install_keras(module: Any) -> None:
 
 def finish() -> None:
     from matex_comm.tensorflow import arithmetic, consistency
+    from matex_comm.tensorflow.timing import steps
 
+    steps.stop()
     consistency.report_repairs()
     arithmetic.report()

@@ -10,6 +10,7 @@ import tensorflow as tf
 from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import context, ops, private
+from matex_comm.tensorflow.timing import waits
 
 LONGEST_INTERVAL = 256  # steps between checks of the weights
 _OPAQUE = (tf.string, tf.variant, tf.resource)
@@ -75,6 +76,7 @@ def check() -> None:
     """Compare checksums of the weights, and put any difference right from rank 0."""
     global _interval, _next_check
     mine, what = dict(_watched), "a check of the weights"
+    waits.compare(what)
     if len(set(world.current().numbers(hash(tuple(mine)), what))) > 1:
         shared = set(mine).intersection(*world.current().allgather(list(mine), what))
         mine = {number: variable for number, variable in mine.items() if number in shared}

@@ -19,6 +19,7 @@ from matex_comm.tensorflow.inputs import dealing, pipelines, py_datasets
 from matex_comm.tensorflow.local import batches, tapes
 from matex_comm.tensorflow.local import fit as local_fit
 from matex_comm.tensorflow.local import sessions as local_sessions
+from matex_comm.tensorflow.timing import recording, steps
 
 Row = tuple[Any, str, Callable[..., Any]]
 
@@ -29,16 +30,17 @@ def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
         (private.Strategy, "__init__", functools.partial(_new_strategy, stand_down)),
         (private.Context, "ensure_initialized", devices.before_first_op),
         # Finished graphs
-        (private.AtomicFunction, "call_flat", functions.call_flat),
+        (private.AtomicFunction, "call_flat", steps.of_function(functions.call_flat)),
         (private.Context, "call_function", functions.call_function),
         (private.FirstOrderFunctions, "forward", pairs.forward),
         (private.FirstOrderFunctions, "_wrap_backward_function", pairs.wrap_backward),
-        (private.Session, "_do_run", sessions.do_run),
+        (private.Session, "_do_run", steps.of_session(sessions.do_run)),
         (tf.Graph, "_as_graph_def", sessions.as_graph_def),
         (private.Function, "__call__", consistency.after_function),
         # What asks for a concrete function exports it or runs it in tf.data: no place for our ops.
         (private.Function, "get_concrete_function", context.run_solo),
         (private.function_context, "make_function_context", context.trace_key),
+        (private.ProfilerSession, "start", recording.make_way),
         # Random numbers
         (private.random_seed, "get_seed", seeds.get_seed),
         (private.stateful_random, "non_deterministic_ints", seeds.shared_ints),
@@ -48,14 +50,14 @@ def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
         (stateless, "stateless_random_uniform_v2", draws.skip_ahead),
         (stateless, "stateless_random_normal_v2", draws.skip_ahead),
         # Local batches
-        (tf.GradientTape, "gradient", tapes.gradient),
+        (tf.GradientTape, "gradient", steps.of_tape(tapes.gradient)),
         (tf.GradientTape, "jacobian", tapes.jacobian),
         (private.func_graph, "func_graph_from_py_func", ordering.wait_late),
         (tf.distribute.ReplicaContext, "all_reduce", ordering.over_one_replica),
         (private.Session, "run", local_sessions.run),
         # Inputs
         *((dataset, name, stage) for name, stage in pipelines.stages().items()),
-        (dataset, "__iter__", dealing.iterate),
+        (dataset, "__iter__", steps.of_dataset(dealing.iterate)),
         (tf.train.Example, "SerializeToString", pipelines.in_one_order),
         (tf.train.SequenceExample, "SerializeToString", pipelines.in_one_order),
     ]
@@ -67,7 +69,7 @@ def _keras(keras: private.Keras) -> list[Row]:
 
     callbacks, normalization = keras.CallbackList, keras.module.layers.BatchNormalization
     rows: list[Row] = [
-        (keras.Layer, "__call__", knowing(_call_layer)),
+        (keras.Layer, "__call__", steps.of_layer(knowing(_call_layer))),
         (keras.Functional, "call", knowing(runs.call_model)),
         (keras.Sequential, "call", knowing(runs.call_model)),
         (normalization, "_moments", batch_norm.moments),
@@ -77,6 +79,7 @@ def _keras(keras: private.Keras) -> list[Row]:
         (callbacks, "on_train_end", fitting.then_check),
         (keras.Optimizer, "apply" if keras.is_3 else "apply_gradients", fitting.watch_optimizer),
         (keras.messages, "print_msg", fitting.print_once),
+        (*keras.new_layer, steps.new_layer),
         # Local batches
         (keras.Model, "make_train_function", knowing(local_fit.make_train_function)),
         (keras.Model, keras.epoch_logs, local_fit.logs_of_all_ranks),

@@ -89,6 +89,10 @@ Session = _python("client.session", "BaseSession._do_run").BaseSession
 Strategy = _python("distribute.distribute_lib", "StrategyBase").StrategyBase
 RegisterPFor = _python("ops.parallel_for.pfor", "RegisterPFor", "wrap").RegisterPFor
 pfor_wrap = _python("ops.parallel_for.pfor").wrap
+ProfilerSession = _python(
+    "profiler.internal._pywrap_profiler", "ProfilerSession.start", "ProfilerSession.stop"
+).ProfilerSession
+Trace = _find("tensorflow.tsl.profiler.protobuf.trace_events_pb2", "Trace").Trace  # from its `stop`
 FRAMEWORK_LIBRARY = str(Path(tf.sysconfig.get_lib()) / "libtensorflow_framework.so.2")
 
 
@@ -356,11 +360,15 @@ class Keras:
             ).PyDatasetAdapter
             self._global = self._source("backend.common.global_state", "get_global_attribute")
             self.epoch_logs = "_get_metrics_result_or_logs"
+            # Every new layer calls this. Keras inspects `Layer.__init__`, which so must stay.
+            self.new_layer = self._source("backend.tensorflow.layer", "TFLayer").TFLayer, "__init__"
         else:
             self.Functional = self._source("engine.functional", "Functional").Functional
             self.KerasTensor = self._source("engine.keras_tensor", "KerasTensor").KerasTensor
             self.Optimizer = self._source("optimizers.optimizer", "Optimizer").Optimizer
             self.epoch_logs = "_validate_and_get_metrics_result"
+            self.new_layer = self.Layer, "_init_set_name"
+            _find(self.name, "layers.Layer._init_set_name")
         _find(self.name, f"Model.{self.epoch_logs}", "layers.Layer._flatten_layers")
         _find(self.name, "layers.BatchNormalization._moments")
 

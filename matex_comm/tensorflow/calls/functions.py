@@ -40,6 +40,10 @@ def note_layer(layer: Any) -> None:
     _layers.setdefault(private.graph(), []).append(weakref.ref(layer))
 
 
+def forget_plans() -> None:
+    _records.clear()
+
+
 def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
     if not tf.executing_eagerly():
         return original(function, *args)

@@ -15,6 +15,7 @@ from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.graphs import ir, reading, writing
 from matex_comm.tensorflow.graphs.ir import Graph, Node
 from matex_comm.tensorflow.partition.flow import LATER
+from matex_comm.tensorflow.timing import steps
 
 Tensor = Any
 _owners: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
@@ -127,7 +128,9 @@ class _Backward:
         is_recorded = private.record.should_record_backprop(cotangents)
         if tf.executing_eagerly() and not is_recorded and not private.in_forward_mode(cotangents):
             with private.record.stop_recording(), context.setting(solo=True):
-                return self._serial.function_type.pack_output(self._run(cotangents + self._kept))
+                with steps.within(private.atomic(self._serial)):
+                    gradients = self._run(cotangents + self._kept)
+                return self._serial.function_type.pack_output(gradients)
         with tf.init_scope():  # as for a Jacobian, which traces the serial function once more
             wholes = [self._whole(place) for place in range(self._captures)]
         return private.call_concrete(self._serial, cotangents, wholes)

@@ -8,6 +8,7 @@ import tensorflow as tf
 from matex_comm.runtime import log, settings, world
 from matex_comm.tensorflow import partition
 from matex_comm.tensorflow.graphs.ir import Graph
+from matex_comm.tensorflow.timing import steps
 
 _MULTIPLY_ADDS_A_SECOND = 3e10  # of one core, roughly
 _THREADS_BEATEN = 4  # one pass on one thread is as quick as TensorFlow's passes on this many
@@ -29,6 +30,7 @@ def agreed(
     for attempt in (ranks, ranks._replace(fuses=False)):  # ranks may update in different orders
         plan = _plan(read, attempt, name, identities)
         if len(set(job.numbers(plan.signature if plan else 0, "the first run of a graph"))) == 1:
+            steps.note_plan(plan)
             return plan
     log.notice(
         f"{name} runs replicated, as the ranks traced different graphs. Likely causes: a loop "

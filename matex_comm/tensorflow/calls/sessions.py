@@ -12,6 +12,7 @@ from matex_comm.runtime import log, world
 from matex_comm.tensorflow import consistency, context
 from matex_comm.tensorflow.calls import plans, tf1
 from matex_comm.tensorflow.graphs import writing
+from matex_comm.tensorflow.timing import waits
 
 
 @dataclass
@@ -45,6 +46,10 @@ def do_run(
         return original(session, handle, targets, fetches, feeds, *rest)
 
 
+def forget_plans() -> None:
+    _divided.clear()
+
+
 def _divide(graph: Any, run: tf1.Run) -> _Divided | None:
     if not run.is_heavy:
         return None
@@ -69,6 +74,7 @@ def _check_if_due(session: Any, divided: _Divided) -> None:
     if runs & (runs - 1) and runs % consistency.LONGEST_INTERVAL:
         return
     ranks, what = world.current(), "a check of the weights"
+    waits.compare(what)
     declared = session.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
     variables = [v for v in declared if v.op.name in divided.variables and v.dtype != tf.string]
     try:

@@ -17,6 +17,7 @@ from matex_comm.tensorflow import consistency, context, ops, private, transport
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import catalogue
 from matex_comm.tensorflow.gradients import buckets
+from matex_comm.tensorflow.timing import steps
 
 Tensor = Any
 Original = Callable[..., Any]
@@ -110,7 +111,7 @@ def _divide(
     consistency.adopt(layer)
     agreed = ops.agree(tensors, f"the inputs of {name}")
     run = _Run(Rows(agreed[0].shape[0]), agreed, variables, name)
-    with run.tape:
+    with steps.within(name), run.tape:
         parts = _convert(leaves, tensors, [ops.scatter(x, run.rows.span) for x in agreed])
         args, kwargs = tf.nest.pack_sequence_as((args, kwargs), parts)
         with context.setting(rows=run.rows):
@@ -177,7 +178,8 @@ class _Run:
             cotangents
         )
         if tf.executing_eagerly() and not is_seen:
-            return buckets.summed(compute, variables, tf.constant(1.0, tf.float64))
+            with steps.within(self._name):
+                return buckets.summed(compute, variables, tf.constant(1.0, tf.float64))
         gradients = compute()  # as for a Jacobian: these ops are vectorized, or differentiated
         what = f"a gradient of {self._name}"
         return [

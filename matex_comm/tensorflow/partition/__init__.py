@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from matex_comm.tensorflow.graphs import ir, lowering, updates
-from matex_comm.tensorflow.graphs.ir import Graph, Value
+from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition import agreement
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     graph: Graph
     signature: int  # all ranks' must be equal
     splits: dict[int, tuple[int, Value]]  # for each split input of LATER: its axis and its span
+    origins: dict[Node, tuple[str, bool]]  # the op that each was written for, and if it is divided
 
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
@@ -45,4 +46,4 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
     emitter = Emitter(job, graph, {})
     divided = emitter.emit([WHOLE] * len(graph.outputs))
     signature = agreement.signature(graph, identities or range(len(graph.args)), job.sent)
-    return Plan(divided, signature, emitter.splits)
+    return Plan(divided, signature, emitter.splits, job.origins)

@@ -61,7 +61,10 @@ class Emitter:
         while True:
             first = len(graph.nodes)
             for node in waves.wave():
+                step, written = self._planner.steps.get(node), len(graph.nodes)
                 self._keep(node, *self._write(node), traffic)
+                origin = node.name, bool(step and step.span)
+                self._job.origins.update(dict.fromkeys(graph.nodes[written:], origin))
             if not (wholes := traffic.meet(graph.nodes[first:])):
                 break
             self._made.update({(value, WHOLE): whole for value, whole in wholes.items()})

@@ -25,6 +25,7 @@ class Job:
     overlap: bool
     slots: Iterator[int] = field(default_factory=lambda: itertools.cycle(range(_core.SLOTS)))
     sent: list[Value] = field(default_factory=list)  # all that travels, in order
+    origins: dict[Node, tuple[str, bool]] = field(default_factory=dict)  # as in `Plan`
 
     def __post_init__(self) -> None:
         analysis = self.planner.analysis

@@ -1,0 +1,1 @@
+"""What a run gains, and why not more. Plain Python, with neither MPI nor TensorFlow."""

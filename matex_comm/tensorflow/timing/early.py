@@ -1,0 +1,69 @@
+"""The early verdict: rank 0 watches the first steps, and speaks if the run gains little.
+
+It decides alone, so that no rank can fall out of step over it, and then stops watching.
+"""
+
+import traceback
+from collections import deque
+
+from matex_comm import _core
+from matex_comm.forecast import verdict
+from matex_comm.forecast.costs import Cost, Kind, Place
+from matex_comm.runtime import log, reports, settings, world
+from matex_comm.tensorflow.timing import profile, steps, waits
+
+WATCH_SECONDS, _WATCH_STEPS = 3.0, 4
+_PROFILE_SECONDS = 0.5
+_PEAK = 1e11  # multiply-adds a second that a core hardly exceeds
+
+
+def begin() -> None:
+    job = world.current()
+    if job.rank == 0 and job.size > 1 and settings.current().log != "error":
+        steps.start(_harmless(_judge(job)))
+
+
+def _harmless(watcher: steps.Watcher[None]) -> steps.Watcher[None]:
+    try:
+        yield from watcher
+    except Exception:  # advice is never worth a job
+        log.info(traceback.format_exc())
+
+
+def _judge(job: world.World) -> steps.Watcher[None]:
+    yield
+    counts: deque[dict[str, int]] = deque(maxlen=1)
+
+    def since(name: str) -> float:
+        return _core.statistics()[name] - counts[0][name]
+
+    def is_enough(moments: list[float]) -> bool:
+        if moments[-1] - moments[0] < WATCH_SECONDS or len(moments) <= _WATCH_STEPS:
+            return False
+        return not since("rounds") or bool(waits.shares(moments[0]))  # rounds bring comparisons
+
+    moments = yield from steps.window(is_enough, lambda: counts.append(_core.statistics()))
+    seconds, shares, line = (
+        moments[-1] - moments[0],
+        waits.shares(moments[0]),
+        reports.script_line(),
+    )
+    step, divided = seconds / (len(moments) - 1), since("divided_arithmetic")
+    if job.local_batches:
+        costs = [Cost(Kind.DIVIDED, Place("", line), step)]
+        if shares and verdict.is_poor(costs := verdict.with_waits(costs, shares, job, line), job):
+            log.notice(verdict.notice(costs, job, step))
+        return
+    # At this rate of arithmetic enough of a step must be divided work, and no profile is needed.
+    is_quick = divided / job.size / job.threads / seconds > verdict.POOR * _PEAK
+    if is_quick or (job.script_knows_rank and not divided):  # it may be each rank's own work
+        return
+    if steps.current().input_is_divided:  # a rank that waits is then loading
+        shares = []
+    taken = yield from profile.take(lambda m: m[-1] - m[0] >= _PROFILE_SECONDS, 5 + 5 * step)
+    for located in (False, True):
+        costs = taken.costs(line, located)
+        costs = verdict.with_waits(costs, shares, job, line) if shares else costs
+        if not verdict.is_poor(costs, job):
+            return
+    log.notice(verdict.notice(costs, job, step))

@@ -1,0 +1,197 @@
+"""Shares the wall time of recorded steps out among ops, input, waits and the script's Python."""
+
+import bisect
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from matex_comm.forecast.costs import OPTIMIZER, Cost, Kind, Place
+from matex_comm.tensorflow.graphs import updates
+from matex_comm.tensorflow.timing import places, steps
+from matex_comm.tensorflow.timing.recording import Event, Recording
+from matex_comm.tensorflow.timing.steps import Call
+
+_OP_SECONDS = 1e-5  # of any op, this much is the same for fewer rows
+_EAGER_OP_SECONDS = 5e-5
+_GAP_SECONDS = 1e-3  # a call that shows no op for longer is at work unseen, as under XLA
+_CONTAINERS = re.compile("(While|If|Case|PartitionedCall|ReduceDataset)$")
+_FETCH = re.compile(r"IteratorGetNext\w*Op::DoCompute")
+_EAGER = "EagerLocalExecute: "
+_HAND_OVER = ("MatexAgree", "MatexSame")
+_LABELS = {
+    Kind.EAGER: "eager TensorFlow",
+    Kind.PREDICT: "preparing predict or evaluate",
+    Kind.PYTHON: "Python",
+    Kind.OVERHEAD: "starting steps and ops",
+    Kind.INPUT: "input",
+    Kind.LOADING: "input",
+    Kind.WAIT: "collectives",
+    Kind.UPDATE: OPTIMIZER,
+}
+# Of all that runs at one moment, the first of these levels has the time, with the pipeline.
+_KNOWN, _VAGUE, _WAITING, _CALL, _PIPELINE = range(5)
+
+
+class _Work(NamedTuple):
+    kind: Kind | None  # None: divided as far as its call's arithmetic is
+    call: Call | None = None
+    op: str = ""
+
+
+_PYTHON = _Work(Kind.PYTHON)
+_Span = tuple[float, float, int, _Work]  # from, to, and at which level
+
+
+class Profile:
+    def __init__(self, moments: list[float], recording: Recording, watch: steps.Watch) -> None:
+        self.moments, self._watch = moments, watch
+        self._calls = [call for call in watch.calls if call.end <= moments[-1]]
+        self._begins = [call.begin for call in self._calls]
+        self._input = _Work(Kind.LOADING if watch.input_is_divided else Kind.INPUT)
+        spans = [span for event in recording.events() for span in self._spans(event)]
+        spans += [(c.begin, c.end, _CALL, _Work(None, c)) for c in self._calls if _is_graph(c)]
+        self._seconds: dict[_Work, float] = defaultdict(float)
+        self.shared: list[tuple[float, Kind, float]] = []  # when an update or loading took how long
+        python: list[float] = []  # the moments at which it begins and ends, in turn
+        for begin, end, works in _sweep(spans, moments[0], moments[-1]):
+            for work in works:
+                self._seconds[work] += (end - begin) / len(works)
+                if work.kind in (Kind.UPDATE, Kind.LOADING):
+                    self.shared.append((end, work.kind, (end - begin) / len(works)))
+            python += (begin, end) if _PYTHON in works else ()
+        self._samples = Counter(
+            (sample.kind, sample.line)
+            for sample in recording.samples
+            if bisect.bisect(python, sample.at) % 2
+        )
+
+    def costs(self, line: str, located: bool = True) -> list[Cost]:
+        """`line` stands in where none is known. Finding the ops' own takes far the longest."""
+        found = self._locate() if located else {}
+        costs = []
+        for work, seconds in self._seconds.items():
+            for kind, place, share in self._parts(work, found):
+                place = place._replace(line=place.line or (work.call.line if work.call else line))
+                costs.append(Cost(kind, place, share * seconds / (len(self.moments) - 1)))
+        return costs
+
+    def _parts(
+        self, work: _Work, found: dict[tuple[Any, str], Place]
+    ) -> Iterator[tuple[Kind, Place, float]]:
+        kind, call, op = work
+        if work is _PYTHON:
+            samples = self._samples or Counter([(Kind.OVERHEAD, "")])
+            for (doing, line), count in samples.items():
+                yield doing, Place(_LABELS[doing], line), count / samples.total()
+        elif call is None:
+            assert kind
+            yield kind, Place(_LABELS[kind], self._watch.input_line * (work == self._input)), 1
+        else:
+            label = _LABELS.get(kind or Kind.WHOLE, "other ops")
+            place = found.get((call.source, op)) or Place(label, "")
+            if kind is Kind.UPDATE:
+                place = next((p for p in found.values() if p.label == label), place)
+            share = call.divided / call.arithmetic if call.arithmetic else 0
+            if kind is None:
+                yield Kind.DIVIDED, place, share
+            whole = Kind.FEW_ROWS if call.arithmetic and not share else Kind.WHOLE
+            if kind in (None, Kind.WHOLE):
+                yield whole, place, 1 if kind else 1 - share
+            elif kind:
+                yield kind, place, 1
+
+    def _locate(self) -> dict[tuple[Any, str], Place]:
+        names = defaultdict(set)
+        for work in self._seconds:
+            if work.call and work.op:
+                names[work.call.source].add(work.op)
+        return {
+            (source, name): place
+            for source in names
+            for name, place in self._watch.atlas.locate(source, names[source]).items()
+        }
+
+    def _spans(self, event: Event) -> Iterator[_Span]:
+        begin, end, title, op, in_pipeline = event
+        if _FETCH.match(title):
+            yield begin, end, _KNOWN, self._input
+        elif in_pipeline and op:
+            yield begin, end, _PIPELINE, self._input
+        place = bisect.bisect(self._begins, begin) - 1
+        if in_pipeline or place < 0 or begin > (call := self._calls[place]).end:
+            return
+        if not _is_graph(call):
+            if title.startswith(_EAGER + "Matex"):
+                yield begin, end, _WAITING, _Work(Kind.WAIT, call)
+            elif title.startswith(_EAGER):
+                yield begin + _EAGER_OP_SECONDS, end, _KNOWN, _Work(Kind.DIVIDED, call)
+        elif not op:
+            return
+        elif title == updates.UPDATE:
+            yield begin, end, _KNOWN, _Work(Kind.UPDATE, call)
+        elif title in _HAND_OVER and self._watch.input_is_divided:  # it loads its own meanwhile
+            yield begin, end, _WAITING, self._input
+        elif title.startswith("Matex"):
+            yield begin, end, _WAITING, _Work(Kind.WAIT, call)
+        elif not _CONTAINERS.search(title):
+            origin = self._watch.atlas.origin(op) if call.arithmetic else places.Origin(op, False)
+            level, name = (_KNOWN, origin.name) if origin else (_VAGUE, op)
+            kind = origin and (Kind.DIVIDED if origin.divided and call.divided else Kind.WHOLE)
+            started = min(begin + _OP_SECONDS, end)
+            yield begin, started, level, _Work(Kind.OVERHEAD, call, name)
+            yield started, end, level, _Work(kind or None, call, name)
+
+
+def _is_graph(call: Call) -> bool:
+    return not isinstance(call.source, str)
+
+
+def _sweep(
+    spans: list[_Span], first: float, last: float
+) -> Iterator[tuple[float, float, list[_Work]]]:
+    """Each stretch in which nothing begins or ends, with the work that shares it."""
+    changes = [
+        (min(max(at, first), last), step, level, work)
+        for begin, end, level, work in spans
+        if begin < end
+        for at, step in ((begin, 1), (end, -1))
+    ]
+    changes.sort(key=lambda change: change[0])
+    running: list[list[_Work]] = [[] for _ in range(_PIPELINE + 1)]
+    now = first
+    for at, step, level, work in [*changes, (last, 1, _CALL, _PYTHON)]:
+        if at > now:
+            works = next(filter(None, running[:_PIPELINE]), [_PYTHON])
+            if works is running[_CALL] and at - now < _GAP_SECONDS:
+                works = [works[0]._replace(kind=Kind.OVERHEAD)]
+            yield now, at, works + running[_PIPELINE][:1]
+            now = at
+        (running[level].append if step > 0 else running[level].remove)(work)
+
+
+def take(
+    is_enough: Callable[[list[float]], bool], limit: float, begin: Callable[[], object] = list
+) -> steps.Watcher[Profile]:
+    """Profile the next steady steps. Those that last beyond `limit` seconds count as unsteady."""
+    watch, recordings = steps.current(), list[Recording]()
+
+    def restart() -> None:
+        while recordings:
+            recordings.pop().end()
+        recordings.append(Recording(limit))
+        watch.calls, watch.noting_until = [], time.monotonic() + limit
+        begin()
+
+    try:
+        while True:
+            moments = yield from steps.window(is_enough, restart)
+            recordings[0].end()
+            if recordings[0].is_whole:
+                return Profile(moments, recordings[0], watch)
+            limit *= 2
+    finally:
+        watch.calls, watch.noting_until = [], 0
+        for recording in recordings:
+            recording.end()

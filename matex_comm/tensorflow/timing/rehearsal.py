@@ -1,0 +1,102 @@
+"""Runs the script's steps as rank 0 of one job after another, each of another size.
+
+The graphs are the partitioner's own for that job, so whatever it chooses is what is timed.
+"""
+
+import ctypes
+import gc
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from matex_comm import _core
+from matex_comm.forecast.costs import Cost, Kind, totals
+from matex_comm.forecast.model import Cluster, Event, Rehearsal
+from matex_comm.runtime import reports, world
+from matex_comm.runtime.errors import MatexError
+from matex_comm.tensorflow.calls import functions, sessions
+from matex_comm.tensorflow.timing import profile, steps
+
+_WINDOW_SECONDS = 2.0  # after which fewer steps will do
+_LONGEST_STEP = 3600.0
+_EVENTS: dict[str, Any] = {"collective": "sum", "start": "start", "wait": "wait"}
+
+
+def pretend(ranks: int, cluster: Cluster) -> None:
+    """Make this process's job what `connection.connect` would have found."""
+    job, hosts = world.current(), cluster.hosts(ranks)
+    job.size, job.sharers = ranks, cluster.sharers(ranks)
+    job.hosts = [f"host {rank * hosts // ranks}" for rank in range(ranks)]
+    link, mebibyte = cluster.link, 1 << 20
+    seconds = (link.allreduce(mebibyte, hosts) - link.allreduce(0, hosts)) / mebibyte
+    job.byte_seconds = seconds * cluster.speed  # the planner weighs it against these cores
+
+
+def rehearse(
+    jobs: Sequence[tuple[int, Cluster]], count: int, done: Callable[[Rehearsal], None]
+) -> steps.Watcher[None]:
+    """`pretend` must have made the first job current. Each gets up to `count` timed steps."""
+    yield
+    if world.current().local_batches:
+        raise MatexError(
+            "This script gives each rank a batch of its own, and a plan is for one batch that the "
+            "ranks divide. To plan that, set MATEX_BATCH=global."
+        )
+    _core.record_events()
+    for place, (ranks, cluster) in enumerate(jobs):
+        if place:
+            pretend(ranks, cluster)
+            _start_afresh()
+            yield
+        done((yield from _measure(ranks, count)))
+
+
+def _start_afresh() -> None:
+    functions.forget_plans()
+    sessions.forget_plans()
+    watch = steps.current()
+    watch.trains.clear()
+    watch.anchor = None
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the last job's peak would pass for this one's
+
+
+def _measure(ranks: int, count: int) -> steps.Watcher[Rehearsal]:
+    before, line, memory = _core.statistics(), reports.script_line(), 0
+
+    def is_enough(moments: list[float], fewest: int) -> bool:
+        nonlocal memory
+        memory = _resident_bytes()  # the allocator keeps its peak
+        has_lasted = moments[-1] - moments[0] >= _WINDOW_SECONDS
+        return len(moments) > count or (has_lasted and len(moments) > fewest)
+
+    if count > 1:  # the profiler slows short steps
+        moments = yield from steps.window(lambda moments: is_enough(moments, 3))
+    taken = yield from profile.take(lambda m: is_enough(m, 1), _LONGEST_STEP, _core.take_events)
+    collectives, after = _core.take_events(), _core.statistics()
+    moments = moments if count > 1 else taken.moments
+    seconds = statistics.median(end - begin for begin, end in pairwise(moments))
+
+    first, last, profiled = taken.moments[0], taken.moments[-1], len(taken.moments) - 1
+    scale = seconds * profiled / (last - first)
+    events = [
+        Event((at - first) * scale, "update" if kind is Kind.UPDATE else "loading", took * scale)
+        for at, kind, took in taken.shared
+    ]
+    events += [
+        Event((each["end"] / 1e9 - first) * scale, _EVENTS[name], each["size"], each["slot"])
+        for each in collectives
+        if (name := _core.EVENTS[each["event"]]) in _EVENTS
+    ]
+    sums = totals(taken.costs(line), lambda cost: (cost.kind, cost.place))
+    costs = [Cost(kind, place, each * scale) for (kind, place), each in sums.items() if each]
+    divided, arithmetic = (after[n] - before[n] for n in ("divided_arithmetic", "arithmetic"))
+    share = divided / arithmetic if arithmetic else 0
+    return Rehearsal(ranks, seconds, profiled, sorted(events), costs, memory, share)
+
+
+def _resident_bytes() -> int:
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
