@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -13,9 +12,9 @@ import report
 from harness.links import LINKS
 from harness.workloads import FULL_SIZE
 
-from matex_comm.cli import rehearser
+from matex_comm.cli.rehearser import Script
 from matex_comm.forecast.costs import OPTIMIZER
-from matex_comm.forecast.model import Cluster, Link, Rehearsal, forecast
+from matex_comm.forecast.model import Cluster, Link, forecast
 
 NODES = (4, 16, 64, 256)
 # Read off the MaTEx paper's charts.
@@ -24,11 +23,9 @@ _PERF = Path(__file__).absolute().parent
 _PIECES = 8  # one node's batch is timed as so many pieces, as all of it takes minutes on one core
 
 
-def _rehearse(
-    model: str, batch: int, size: int, jobs: Sequence[rehearser.Job], steps: int
-) -> list[Rehearsal]:
+def _script(model: str, batch: int, size: int, steps: int) -> Script:
     command = [str(_PERF / "workers" / "rehearsed.py"), model, str(batch), str(size)]
-    return rehearser.rehearse(command, jobs, steps, timeout=3600)
+    return Script(command, steps, timeout=3600)
 
 
 def check(run: dict[str, Any], model: str, steps: int) -> list[dict[str, Any]]:
@@ -39,11 +36,14 @@ def check(run: dict[str, Any], model: str, steps: int) -> list[dict[str, Any]]:
         for link, heat in heats.items()
         if "matex" in heat
     }
-    workload, jobs = run["workloads"][model], [(2, cluster) for cluster in clusters.values()]
-    rehearsals = _rehearse(model, workload["batch"], workload["size"], jobs, steps)
+    script = _script(
+        model, run["workloads"][model]["batch"], run["workloads"][model]["size"], steps
+    )
+    rehearsals = script.rehearse([(2, cluster) for cluster in clusters.values()])
     return [
         {"model": model, "link": link, "measured": median(heats[link]["matex"])}
-        | {"predicted": forecast(rehearsal, cluster).seconds}
+        | {"rehearsed": forecast(rehearsal, cluster).seconds}
+        | {"predicted": forecast(rehearsal, script.calibrate(cluster, rehearsal)).seconds}
         for (link, cluster), rehearsal in zip(clusters.items(), rehearsals)
     ]
 
@@ -51,10 +51,11 @@ def check(run: dict[str, Any], model: str, steps: int) -> list[dict[str, Any]]:
 def project(model: str, cluster: Cluster, steps: int) -> dict[str, Any]:
     """Speed-ups over one node, with one rank on each."""
     batch, size = FULL_SIZE[model].batch, FULL_SIZE[model].size
-    [piece] = _rehearse(model, batch // _PIECES, size, [(1, cluster)], steps)
+    [piece] = _script(model, batch // _PIECES, size, steps).rehearse([(1, cluster)])
     update = sum(cost.seconds for cost in piece.costs if cost.place.label == OPTIMIZER)
     alone = (_PIECES * (piece.seconds - update) + update) / cluster.speed
-    rehearsals = _rehearse(model, batch, size, [(n, cluster) for n in NODES if n <= batch], steps)
+    jobs = [(nodes, cluster) for nodes in NODES if nodes <= batch]
+    rehearsals = _script(model, batch, size, steps).rehearse(jobs)
     forecasts = [forecast(rehearsal, cluster) for rehearsal in rehearsals]
     return {
         "batch": batch,
@@ -70,11 +71,12 @@ def _check_table(checks: list[dict[str, Any]]) -> str:
         [
             *(c[key] for key in ("model", "link")),
             *(f"{1e3 * c[key]:.0f}" for key in ("measured", "predicted")),
-            f"{c['predicted'] / c['measured'] - 1:+.0%}",
+            *(f"{c[key] / c['measured'] - 1:+.0%}" for key in ("predicted", "rehearsed")),
         ]
         for c in checks
     )
-    return report.markdown(["Model", "Link", "Measured, ms", "Predicted, ms", "Error"], rows)
+    header = ["Model", "Link", "Measured, ms", "Predicted, ms", "Error", "Without the real pair"]
+    return report.markdown(header, rows)
 
 
 def _projection_table(projected: dict[str, dict[str, Any]]) -> str:
@@ -100,8 +102,8 @@ def main() -> None:
     link = Link(options.latency_us * 1e-6, options.gbit * 1e9 / 8)
     cluster = Cluster(link, speed=options.node_speed)
 
-    runs = [json.loads(path.read_text()) for path in options.runs]
-    checks = [c for run in runs for m in run["workloads"] for c in check(run, m, options.steps)]
+    run = report.load(options.runs)
+    checks = [each for model in run["workloads"] for each in check(run, model, options.steps)]
     projected = {model: project(model, cluster, options.steps) for model in options.models}
 
     results = {"command": sys.argv, "checks": checks, "nodes": NODES, "projected": projected}

@@ -30,7 +30,7 @@ def test_a_command_runs(command, tmp_path):
     (tmp_path / "package").mkdir()
     for script in ("train.py", "package/train.py"):
         (tmp_path / script).write_text(WITH_KERAS if "verify" in command else WITHOUT_KERAS)
-    if re.search(r"\b(perf|tests|examples)/|matex bench", command):
+    if re.search(r"\b(perf|tests|examples)/|matex (bench|plan)", command):
         # These take minutes, so check only that their files and options exist.
         words = command.split()
         files = [word for word in words if re.fullmatch(r"\w+/\w+\.(py|sh)", word)]

@@ -2,8 +2,8 @@
 
     matex plan --link 25 --ranks-per-host 32 --plot plan.png train.py --its-own-option
 
-The script runs a few steps in one process, as one of so many ranks would. It can read your files,
-and writes only to scratch directories.
+The script runs a few steps in one process, as one of so many ranks would, and then as two real
+ranks. It can read your files, and writes only to scratch directories.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
-from matex_comm.cli import rehearser
+from matex_comm.cli.rehearser import Script
 from matex_comm.forecast import plot
 from matex_comm.forecast.model import Cluster, Link, Rehearsal
 from matex_comm.forecast.report import Report
@@ -43,12 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if not os.path.isfile(args.script):
         raise MatexError(f"Cannot open {args.script!r}: there is no such file.")
-    cluster, [fewest, *more] = _cluster(args), _ranks(args.ranks)
+    cluster, more = _cluster(args), _ranks(args.ranks)
     if args.plot:
         _check_plot(args.plot)
-    # The script sets its input up as a rank's, which it would not do in a job of one.
-    jobs = [(ranks, cluster) for ranks in (fewest, 1, *more)]
-    done = rehearser.rehearse([args.script, *args.arguments], jobs, args.steps, args.timeout)
+    script = Script([args.script, *args.arguments], args.steps, args.timeout)
+    # Two come first: the script sets its input up as a rank's, which it would not in a job of one.
+    done = script.rehearse([(ranks, cluster) for ranks in (2, 1, *more)])
+    cluster = script.calibrate(cluster, done[0])
     report = Report(sorted(map(_with_short_paths, done), key=lambda each: each.ranks), cluster)
     print(report.text())
     if args.plot:
@@ -115,7 +116,7 @@ def _ranks(text: str) -> list[int]:
         raise MatexError(
             f"--ranks {text} is not valid: it takes numbers from 2 to 65536, as in 2,8."
         )
-    return sorted(set(map(int, words)))
+    return sorted(set(map(int, words)) - {2})
 
 
 def _check_plot(path: str) -> None:

@@ -2,8 +2,8 @@
 
 A rehearsal has the rank's own work, and the moment and size of each of its collectives. Here a
 bucket travels once it has started and the one before it has arrived, and any other collective
-blocks. Stragglers, congestion, ranks that compete for memory and the processor time of the network
-are left out. Each of these makes a real step slower.
+blocks. Stragglers, congestion and the processor time of the network are left out, and the ranks of
+a host slow each other no more than two do. Each of these makes a real step slower.
 """
 
 import math
@@ -34,6 +34,7 @@ class Cluster:
     cores: int = 1  # of each rank
     speed: float = 1  # of a rank, over the one that rehearses
     compressed: bool = False
+    crowding: float | None = None  # how many times slower a rank is for sharing its host, if known
 
     def hosts(self, ranks: int) -> int:
         return math.ceil(ranks / self.ranks_per_host)
@@ -72,10 +73,11 @@ class Forecast(NamedTuple):
 def forecast(rehearsal: Rehearsal, cluster: Cluster) -> Forecast:
     ranks = rehearsal.ranks
     hosts, parts = cluster.hosts(ranks), {"update": cluster.sharers(ranks), "loading": ranks}
+    speed = cluster.speed / (cluster.crowding or 1 if ranks > hosts else 1)
     saved = waited = link_free = 0.0
     arrivals: dict[int, float] = {}
     for event in rehearsal.events:
-        now = (event.at - saved) / cluster.speed + waited
+        now = (event.at - saved) / speed + waited
         if event.kind in parts:
             saved += event.amount * (1 - 1 / parts[event.kind])
         elif event.kind == "start":
@@ -88,7 +90,7 @@ def forecast(rehearsal: Rehearsal, cluster: Cluster) -> Forecast:
             seconds = cluster.link.allreduce(event.amount, hosts)
             waited += seconds
             link_free = max(link_free, now) + seconds  # buckets on their way lose that time
-    work = (rehearsal.seconds - saved / rehearsal.steps) / cluster.speed
+    work = (rehearsal.seconds - saved / rehearsal.steps) / speed
     waiting = waited / rehearsal.steps
     return Forecast(ranks, work + waiting, waiting, rehearsal.memory)
 

@@ -67,6 +67,18 @@ class Report:
             return f"The gain still grows at {last.ranks} ranks."
         return f"Little is gained past {enough.ranks} ranks."
 
+    def _caveats(self) -> str:
+        crowding = (
+            f"Two real ranks here each took {self.cluster.crowding:.2f} times as long as one with "
+            "the host to itself, which is counted. More may slow each other more."
+            if self.cluster.crowding
+            else "The ranks of a host also slow each other, which could not be timed here."
+        )
+        return (
+            "A projection takes all cores for as fast as these, and leaves out stragglers and "
+            f"congestion, so expect less. {crowding * (self.cluster.ranks_per_host > 1)}"
+        )
+
     def text(self) -> str:
         step = self.rehearsals[0].seconds
         parts = [
@@ -93,11 +105,8 @@ class Report:
                 _table(["Where it goes", "Line", "ms", "Share", "Divided"], parts, left=(0, 1)),
                 f"With {self.assumptions()}:",
                 _table(header, forecasts, left=(7,)),
-                textwrap.fill(
-                    f"{self.advice()} A projection takes all cores for as fast as these, and "
-                    "leaves out stragglers and congestion: expect somewhat less.",
-                    90,
-                ),
+                self.advice(),
+                textwrap.fill(self._caveats(), 90),
             ]
         )
 

@@ -17,6 +17,7 @@ import tensorflow as tf
 from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import partition
+from matex_comm.tensorflow.timing import steps
 
 if os.environ.get("TF_USE_LEGACY_KERAS"):
     import tf_keras as keras
@@ -81,6 +82,7 @@ def plain(value):
 def main():
     path, *chosen = sys.argv[1:]
     outcomes, ranks = {}, world.current()
+    steps.stop()  # whether a verdict comes depends on the machine's load
     for name in chosen or CASES:
         function, expected = CASES[name]
         keras.backend.clear_session()

@@ -12,8 +12,8 @@ from matex_comm.forecast.costs import Cost, Kind, Place
 from matex_comm.runtime import log, reports, settings, world
 from matex_comm.tensorflow.timing import profile, steps, waits
 
-WATCH_SECONDS, _WATCH_STEPS = 3.0, 4
-_PROFILE_SECONDS = 0.5
+WATCH_SECONDS, PROFILE_SECONDS = 3.0, 0.5
+_WATCH_STEPS, _LONGEST_WATCH = 4, 60.0
 _PEAK = 1e11  # multiply-adds a second that a core hardly exceeds
 
 
@@ -38,9 +38,11 @@ def _judge(job: world.World) -> steps.Watcher[None]:
         return _core.statistics()[name] - counts[0][name]
 
     def is_enough(moments: list[float]) -> bool:
-        if moments[-1] - moments[0] < WATCH_SECONDS or len(moments) <= _WATCH_STEPS:
+        lasted = moments[-1] - moments[0]
+        if lasted < WATCH_SECONDS or len(moments) <= _WATCH_STEPS:
             return False
-        return not since("rounds") or bool(waits.shares(moments[0]))  # rounds bring comparisons
+        # Where gradients are summed, the ranks compare their waits now and then.
+        return not since("rounds") or bool(waits.shares(moments[0])) or lasted > _LONGEST_WATCH
 
     moments = yield from steps.window(is_enough, lambda: counts.append(_core.statistics()))
     seconds, shares, line = (
@@ -60,7 +62,7 @@ def _judge(job: world.World) -> steps.Watcher[None]:
         return
     if steps.current().input_is_divided:  # a rank that waits is then loading
         shares = []
-    taken = yield from profile.take(lambda m: m[-1] - m[0] >= _PROFILE_SECONDS, 5 + 5 * step)
+    taken = yield from profile.take(lambda m: m[-1] - m[0] >= PROFILE_SECONDS, 5 + 5 * step)
     for located in (False, True):
         costs = taken.costs(line, located)
         costs = verdict.with_waits(costs, shares, job, line) if shares else costs

@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import tensorflow as tf
+
 from matex_comm.forecast.costs import OPTIMIZER, Place
 from matex_comm.runtime import reports
 from matex_comm.tensorflow import private
@@ -66,7 +68,7 @@ class Atlas:
 
     def locate(self, source: Any, names: set[str]) -> dict[str, Place]:
         """The places of those that are found among the ops of a function or a TF 1 graph."""
-        if hasattr(source, "get_operations"):
+        if isinstance(source, tf.Graph):
             graphs = [source, *reading.Library(private.functions_in(source)).traces()]
         else:
             graphs = reading.Library([source]).traces()

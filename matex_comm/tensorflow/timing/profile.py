@@ -7,7 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import tensorflow as tf
+
 from matex_comm.forecast.costs import OPTIMIZER, Cost, Kind, Place
+from matex_comm.tensorflow.calls import tf1
 from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.timing import places, steps
 from matex_comm.tensorflow.timing.recording import Event, Recording
@@ -136,7 +139,9 @@ class Profile:
         elif title.startswith("Matex"):
             yield begin, end, _WAITING, _Work(Kind.WAIT, call)
         elif not _CONTAINERS.search(title):
-            origin = self._watch.atlas.origin(op) if call.arithmetic else places.Origin(op, False)
+            is_original = isinstance(call.source, tf.Graph) and not op.startswith(tf1.PREFIX)
+            is_ours = call.arithmetic and not is_original
+            origin = self._watch.atlas.origin(op) if is_ours else places.Origin(op, False)
             level, name = (_KNOWN, origin.name) if origin else (_VAGUE, op)
             kind = origin and (Kind.DIVIDED if origin.divided and call.divided else Kind.WHOLE)
             started = min(begin + _OP_SECONDS, end)

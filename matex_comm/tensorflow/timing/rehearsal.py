@@ -53,6 +53,17 @@ def rehearse(
         done((yield from _measure(ranks, count)))
 
 
+def time_steps(count: int, done: Callable[[float], None]) -> steps.Watcher[None]:
+    """In a real job, whose first steps fill its shared memory. All ranks end at the same step."""
+    yield
+    moments = yield from steps.window(lambda moments: len(moments) > 2 * count)
+    done(_typical(moments[count:]))
+
+
+def _typical(moments: list[float]) -> float:
+    return statistics.median(end - begin for begin, end in pairwise(moments))
+
+
 def _start_afresh() -> None:
     functions.forget_plans()
     sessions.forget_plans()
@@ -77,7 +88,7 @@ def _measure(ranks: int, count: int) -> steps.Watcher[Rehearsal]:
     taken = yield from profile.take(lambda m: is_enough(m, 1), _LONGEST_STEP, _core.take_events)
     collectives, after = _core.take_events(), _core.statistics()
     moments = moments if count > 1 else taken.moments
-    seconds = statistics.median(end - begin for begin, end in pairwise(moments))
+    seconds = _typical(moments)
 
     first, last, profiled = taken.moments[0], taken.moments[-1], len(taken.moments) - 1
     scale = seconds * profiled / (last - first)

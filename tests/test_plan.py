@@ -1,0 +1,135 @@
+"""`matex plan` as a user runs it, and its model of a step."""
+
+import json
+import re
+import sys
+
+import numpy as np
+import pytest
+from launch import run
+
+from matex_comm.cli import main
+from matex_comm.cli.rehearser import Script
+from matex_comm.forecast import model, plot
+from matex_comm.forecast.costs import Cost, Kind, Place
+from matex_comm.forecast.model import Cluster, Event, Link, Rehearsal
+from matex_comm.forecast.report import Report
+
+FIT = """\
+import keras, numpy as np
+x = np.load("x.npy")
+open("notes.txt", "w").write("overwritten")
+model = keras.Sequential([
+    keras.Input((32, 32, 3)),
+    keras.layers.Conv2D(32, 3),
+    keras.layers.Conv2D(64, 5, name="costly"),
+    keras.layers.GlobalMaxPooling2D(),
+    keras.layers.BatchNormalization(),
+])
+model.compile("sgd", "mse")
+model.fit(x, np.ones((64, 64)), batch_size=32, epochs=500)
+"""
+# An eager step, and then a TF 1 one, each just long enough for one rehearsal.
+TWO_STYLES = """\
+import tensorflow as tf
+x, dense = tf.ones((64, 128)), tf.keras.layers.Dense(256, use_bias=False)
+dense.build(x.shape)
+for _ in range(5):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(dense(x))
+    tape.gradient(loss, dense.trainable_variables)
+with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+    x = tf.compat.v1.placeholder(tf.float32, (None, 128))
+    y = x @ tf.compat.v1.get_variable("w", (128, 32))
+    train = tf.compat.v1.train.GradientDescentOptimizer(0).minimize(tf.reduce_sum(y))
+    session.run(tf.compat.v1.global_variables_initializer())
+    for _ in range(20):
+        assert session.run([train, y], {x: [[1] * 128] * 64})[1].shape == (64, 32)
+"""
+SLOW = Link(latency=0, bandwidth=100)
+
+
+def test_it_names_layers_and_lines_and_leaves_only_the_plot(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((64, 32, 32, 3), "f"))
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "train.py").write_text(FIT)
+    times = {"MPI": [4e-6], "ours": [1e-5]}, {"MPI": [1], "ours": [0.004]}
+    bench = {f"allreduce of {size} B": each for size, each in zip((4, 10**6), times)}
+    (tmp_path / "bench.json").write_text(json.dumps(bench))
+    options = ["--link", "bench.json", "--ranks", "8", "--ranks-per-host", "2", "--steps", "2"]
+    command = [sys.executable, "-m", "matex_comm.cli", "plan", *options, "--plot", "plan.png"]
+    result = run([*command, "train.py"], tmp_path)
+    assert re.search(r"Divided\ncostly \(Conv2D\) +train.py:7 .* (9\d|100)%\n", result.stdout)
+    assert "links of 2 Gbit/s and 4 µs" in result.stdout
+    rows = re.findall(r"^ +(\d+) +(\d+) +\S+ +(\S+) .* (\w+)$", result.stdout, re.MULTILINE)
+    assert [(ranks, hosts, float(link) > 0, label) for ranks, hosts, link, label in rows] == [
+        ("1", "1", False, "measured"),
+        ("2", "1", False, "estimate"),
+        ("8", "4", True, "projection"),
+    ]
+    assert "Two real ranks here" in result.stdout, result.stderr
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert len(list(tmp_path.iterdir())) == 5
+
+
+def test_a_rehearsal_has_the_bytes_of_eager_and_tf1_steps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(TWO_STYLES)
+    cluster = Cluster(Link(0, 1e12))
+    rehearsals = Script(["train.py"], 1, 200).rehearse([(4, cluster), (8, cluster)])
+    for rehearsal, width in zip(rehearsals, (256, 32), strict=True):
+        sizes = {(event.kind, event.amount) for event in rehearsal.events}
+        assert rehearsal.divided == 1
+        assert ("start", 128 * width * 4) in sizes  # the gradient
+        assert ("sum", 64 * width * 4 // 2) in sizes  # the gathered output counts half
+
+
+@pytest.mark.parametrize(
+    ("options", "source", "phrase"),
+    [
+        ([], "pass", "ended before 12 training steps"),
+        ([], "raise KeyError('mine')", "KeyError: 'mine'"),
+        (["--timeout", "0.5"], "import time; time.sleep(60)", "Raise --timeout"),
+        (["--link", "absent.json"], "", "--link absent.json is no number, nor a file"),
+        (["--link", "train.py"], "[1]", "not a file that matex bench wrote"),
+        (["--link", "0"], "", "--link 0 --latency 20 is not valid"),
+        (["--ranks", "1,x"], "", "--ranks 1,x is not valid"),
+        (["--steps", "0"], "", "--steps 0 is not valid"),
+        (["--cores", "99999"], "", "--cores 99999 cannot be timed here"),
+        (["--plot", "absent/a.png"], "", "its folder does not exist"),
+    ],
+)
+def test_it_refuses_with_a_reason(options, source, phrase, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(source)
+    assert main(["plan", *options, "train.py"]) == 2
+    assert phrase in capsys.readouterr().err
+
+
+def rehearsal(ranks, seconds, *events, label="x"):
+    costs = [Cost(Kind.DIVIDED, Place(label, "a.py:1"), seconds)]
+    return Rehearsal(ranks, seconds, 1, list(events), costs, 0, 1)
+
+
+def test_buckets_travel_in_turn_behind_backprop():
+    starts = [Event(2, "start", 300, slot=0), Event(3, "start", 400, slot=1)]
+    step = rehearsal(2, 10, *starts, Event(6, "wait", 0, slot=0), Event(7, "wait", 0, slot=1))
+    assert model.forecast(step, Cluster(SLOW)).seconds == 12  # the second arrives at 9
+    assert model.forecast(step, Cluster(SLOW, compressed=True)).seconds == 10
+    assert model.forecast(step, Cluster(SLOW, ranks_per_host=2)).seconds == 10
+
+
+def test_a_host_divides_the_update_and_all_ranks_the_input():
+    step = rehearsal(4, 10, Event(4, "loading", 4), Event(5, "sum", 100), Event(9, "update", 2))
+    assert model.forecast(step, Cluster(SLOW, crowding=2)).seconds == 7 + 1.5
+    assert model.forecast(step, Cluster(SLOW, 2, crowding=2)).seconds == 2 * 6 + 1
+
+
+def test_the_advice_is_the_fewest_ranks_near_the_best_and_names_stay_text(tmp_path):
+    name = r"$\frac$ <b>"
+    times = {1: 16, 2: 8, 4: 9, 8: 4.5, 16: 4}
+    report = Report([rehearsal(*pair, label=name) for pair in times.items()], Cluster(SLOW))
+    assert report.advice() == "Little is gained past 8 ranks."
+    plot.draw(report, str(tmp_path / "plan.svg"))
+    assert r"$\frac$ &lt;b&gt;" in (tmp_path / "plan.svg").read_text()

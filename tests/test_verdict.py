@@ -1,0 +1,92 @@
+"""The early verdict names the cause and the line, and is silent where a run gains well."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from launch import launcher, run
+
+from matex_comm.forecast import verdict
+from matex_comm.forecast.costs import Cost, Kind, Place
+from matex_comm.runtime.world import World
+
+PROGRAM = Path(__file__).parent / "programs" / "verdict_cases.py"
+# For each case: its cause, and the comment that ends the line to blame.
+CAUSES = {
+    "python": ("every rank runs the same Python", "python"),
+    "whole": ("ops run whole on every rank, above all a call of Python", "whole"),
+    "session": ("ops run whole on every rank, above all a call of Python", "session"),
+    "loading": ("every rank loads all the input", "loading"),
+    "eager": ("TensorFlow runs op by op", "eager"),
+    "predict": ("prepares each call of `predict`", "predict"),
+    "tiny": ("too small to be worth dividing", "tiny"),
+    "one_row": ("fewer rows than there are ranks", "one_row"),
+    "slow_rank": ("the others wait for rank 0", "tiny"),
+    "own_profile": ("every rank runs the same Python", "python"),
+    "local_batches": ("the others wait for rank 0", "tiny"),
+}
+HEALTHY = ["healthy", "healthy_with_little_arithmetic"]
+
+
+@pytest.fixture(scope="module")
+def said(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("verdict")
+    command = [*launcher(2), sys.executable, PROGRAM, "said.json", *HEALTHY, *CAUSES]
+    errors = run(command, folder, {"TF_CPP_MIN_LOG_LEVEL": "0"}).stderr
+    return json.loads((folder / "said.json").read_text()) | {"errors": errors}
+
+
+@pytest.mark.parametrize("case", CAUSES)
+def test_a_poor_run_hears_the_cause_and_the_line(said, case):
+    [notice] = [text for text in said[case] if "DataSet" not in text]
+    phrase, mark = CAUSES[case]
+    head, *causes = notice.splitlines()
+    assert float(re.search(r"about ([\d.]+) times as fast on 2 ranks", head)[1]) <= 1.3
+    assert len(causes) in (1, 2), notice
+    [cause] = [line for line in causes if phrase in line] or pytest.fail(notice)
+    number = int(re.search(re.escape(f"{PROGRAM}:") + r"(\d+)", cause)[1])
+    lines = PROGRAM.read_text().splitlines()
+    # Any line of an eager step may cost most.
+    blamed = lines[number - 4 : number] if case == "eager" else lines[number - 1 : number]
+    assert any(line.endswith(f"# {mark}") for line in blamed), cause
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_healthy_run_hears_nothing(said, case):
+    """Unless other work on this machine really holds a rank up."""
+    assert all(" wait for " in notice for notice in said[case]), said[case]
+
+
+def test_only_the_scripts_own_profiles_are_announced(said):
+    assert said["errors"].count("Profiler session started") <= 3
+
+
+def notice(job, **seconds):
+    costs = [Cost(Kind[name], Place("x", "a.py:1"), each) for name, each in seconds.items()]
+    return verdict.notice(costs, job, 1) if verdict.is_poor(costs, job) else None
+
+
+def test_between_hosts_the_link_and_the_update_are_causes():
+    text = notice(World(size=8, sharers=2), DIVIDED=0.1, WAIT=0.6, UPDATE=0.2, PYTHON=0.1)
+    head, first, second = text.splitlines()
+    assert "about 1.3 times as fast on 8 ranks" in head
+    assert first.startswith("  For 60% of a step, the ranks wait for the link")
+    assert second.startswith("  For 20% of a step, every host updates all the weights")
+
+
+def test_on_one_host_the_update_is_divided_and_cheap_causes_go_unsaid():
+    job = World(size=8, sharers=8)
+    _, only = notice(job, DIVIDED=0.05, WAIT=0.6, UPDATE=0.25, PYTHON=0.1).splitlines()
+    assert "the ranks wait for each other" in only
+    assert notice(job, DIVIDED=0.2, UPDATE=0.4, PYTHON=0.4) is None
+
+
+def test_the_wait_of_the_slowest_rank_is_the_links_and_the_rest_its_own_doing():
+    job = World(size=3, hosts=["a", "b", "c"])
+    costs = verdict.with_waits([Cost(Kind.DIVIDED, Place("", ""), 2)], [0.8, 0.1, 0.7], job, "")
+    assert {cost.kind: cost.seconds for cost in costs} == pytest.approx(
+        {Kind.DIVIDED: 0.4, Kind.WAIT: 0.2, Kind.SLOW_RANK: 1.4}
+    )
+    assert costs[-1].place.label == "rank 1 on b"
