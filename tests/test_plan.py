@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from launch import run
+from launch import ENVIRONMENT, run
 
 from matex_comm.cli import main
 from matex_comm.cli.rehearser import Script
@@ -29,22 +29,23 @@ model = keras.Sequential([
 model.compile("sgd", "mse")
 model.fit(x, np.ones((64, 64)), batch_size=32, epochs=500)
 """
-# An eager step, and then a TF 1 one, each just long enough for one rehearsal.
+# The first start has eager steps for one rehearsal, and then others. The second has TF 1 steps.
 TWO_STYLES = """\
-import tensorflow as tf
+import matex_comm, tensorflow as tf
+is_first = matex_comm.size() == 4
 x, dense = tf.ones((64, 128)), tf.keras.layers.Dense(256, use_bias=False)
 dense.build(x.shape)
-for _ in range(5):
+for _ in range(4 * is_first):
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(dense(x))
     tape.gradient(loss, dense.trainable_variables)
 with tf.Graph().as_default(), tf.compat.v1.Session() as session:
     x = tf.compat.v1.placeholder(tf.float32, (None, 128))
-    y = x @ tf.compat.v1.get_variable("w", (128, 32))
+    y = x @ tf.compat.v1.get_variable("w", (128, 32 + is_first))
     train = tf.compat.v1.train.GradientDescentOptimizer(0).minimize(tf.reduce_sum(y))
     session.run(tf.compat.v1.global_variables_initializer())
     for _ in range(20):
-        assert session.run([train, y], {x: [[1] * 128] * 64})[1].shape == (64, 32)
+        assert session.run([train, y], {x: [[1] * 128] * 64})[1].shape[0] == 64
 """
 SLOW = Link(latency=0, bandwidth=100)
 
@@ -133,3 +134,13 @@ def test_the_advice_is_the_fewest_ranks_near_the_best_and_names_stay_text(tmp_pa
     assert report.advice() == "Little is gained past 8 ranks."
     plot.draw(report, str(tmp_path / "plan.svg"))
     assert r"$\frac$ &lt;b&gt;" in (tmp_path / "plan.svg").read_text()
+
+
+def test_a_pair_that_fails_is_told_of_and_left_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "train.py").write_text("raise SystemExit(3)")
+    cluster = Cluster(SLOW, ranks_per_host=2)
+    assert Script(["train.py"], 1, 60).calibrate(cluster, rehearsal(2, 1)) == cluster
+    assert "Two real ranks could not be timed" in capsys.readouterr().err

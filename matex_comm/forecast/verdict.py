@@ -22,7 +22,7 @@ _CAUSES = {
     "`predict_on_batch` or `test_on_batch` there.",
     Kind.PYTHON: "every rank runs the same Python, above all at {line}. Do that less often or "
     "before training, or use the ranks for separate runs, with MATEX_ENABLE=0.",
-    Kind.OVERHEAD: f"the step at {{line}} is too small to be worth dividing. {_LARGER}.",
+    Kind.OVERHEAD: f"the work at {{line}} is too small to be worth dividing. {_LARGER}.",
     Kind.UPDATE: "every host updates all the weights, at {line}. Use a larger batch, or more "
     "ranks on fewer hosts.",
     Kind.WAIT: f"the ranks wait for each other in the step at {{line}}. {_LARGER}, each with a "

@@ -124,9 +124,8 @@ def own_profile():
 def session():
     graph, v1 = tf.Graph(), tf.compat.v1
     with graph.as_default():
-        x = tf.ensure_shape(
-            tf.numpy_function(pause, [tf.ones((16, 8))], tf.float32), (16, 8)
-        )  # session
+        x = tf.numpy_function(pause, [tf.ones((16, 8))], tf.float32)  # session
+        x.set_shape((16, 8))
         loss = tf.reduce_mean((x @ v1.get_variable("w", (8, 8))) ** 2)
         train, running = v1.train.GradientDescentOptimizer(1e-3).minimize(loss), v1.Session()
         running.run(v1.global_variables_initializer())

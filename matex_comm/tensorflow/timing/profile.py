@@ -99,9 +99,10 @@ class Profile:
             share = call.divided / call.arithmetic if call.arithmetic else 0
             if kind is None:
                 yield Kind.DIVIDED, place, share
-            whole = Kind.FEW_ROWS if call.arithmetic and not share else Kind.WHOLE
-            if kind in (None, Kind.WHOLE):
-                yield whole, place, 1 if kind else 1 - share
+            if kind in (None, Kind.WHOLE) and call.arithmetic and not share:
+                yield Kind.FEW_ROWS, place._replace(line=call.line), 1
+            elif kind in (None, Kind.WHOLE):
+                yield Kind.WHOLE, place, 1 if kind else 1 - share
             elif kind:
                 yield kind, place, 1
 

@@ -37,7 +37,10 @@ def pretend(ranks: int, cluster: Cluster) -> None:
 def rehearse(
     jobs: Sequence[tuple[int, Cluster]], count: int, done: Callable[[Rehearsal], None]
 ) -> steps.Watcher[None]:
-    """`pretend` must have made the first job current. Each gets up to `count` timed steps."""
+    """`pretend` must have made the first job current. Each gets up to `count` timed steps.
+
+    This ends early if the script goes on to train something else, which would not compare.
+    """
     yield
     if world.current().local_batches:
         raise MatexError(
@@ -45,12 +48,16 @@ def rehearse(
             "ranks divide. To plan that, set MATEX_BATCH=global."
         )
     _core.record_events()
-    for place, (ranks, cluster) in enumerate(jobs):
-        if place:
-            pretend(ranks, cluster)
-            _start_afresh()
-            yield
-        done((yield from _measure(ranks, count)))
+    done((yield from _measure(jobs[0][0], count)))
+    first_steps = set(steps.current().trains)
+    for ranks, cluster in jobs[1:]:
+        pretend(ranks, cluster)
+        _start_afresh()
+        yield
+        rehearsal = yield from _measure(ranks, count)
+        if steps.current().anchor not in first_steps:
+            return
+        done(rehearsal)
 
 
 def time_steps(count: int, done: Callable[[float], None]) -> steps.Watcher[None]:

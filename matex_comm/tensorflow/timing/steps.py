@@ -66,7 +66,7 @@ def start(watcher: Watcher[None]) -> None:
 def stop() -> None:
     global _watch
     watch, _watch = _watch, None
-    if watch:
+    if watch and not getattr(watch.watcher, "gi_running", False):  # it may be ending the job
         watch.watcher.close()
 
 
