@@ -16,11 +16,13 @@ from matex_comm.cli.rehearser import Script
 from matex_comm.forecast.costs import OPTIMIZER
 from matex_comm.forecast.model import Cluster, Link, forecast
 
-NODES = (4, 16, 64, 256)
+NODES = (16, 64, 256)
 # Read off the MaTEx paper's charts.
 PAPER_AT_16 = {"alexnet": 10.9, "googlenet": 14.7, "inception_v3": 14.5, "resnet50": 15.3}
 _PERF = Path(__file__).absolute().parent
-_PIECES = 8  # one node's batch is timed as so many pieces, as all of it takes minutes on one core
+# One node's batch is timed in pieces, as all of it takes minutes and tens of GB. That would flatter
+# AlexNet, since each piece reads all its weights.
+_PIECES = dict.fromkeys(FULL_SIZE, 8) | {"alexnet": 1}
 
 
 def _script(model: str, batch: int, size: int, steps: int) -> Script:
@@ -51,9 +53,9 @@ def check(run: dict[str, Any], model: str, steps: int) -> list[dict[str, Any]]:
 def project(model: str, cluster: Cluster, steps: int) -> dict[str, Any]:
     """Speed-ups over one node, with one rank on each."""
     batch, size = FULL_SIZE[model].batch, FULL_SIZE[model].size
-    [piece] = _script(model, batch // _PIECES, size, steps).rehearse([(1, cluster)])
+    [piece] = _script(model, batch // _PIECES[model], size, steps).rehearse([(1, cluster)])
     update = sum(cost.seconds for cost in piece.costs if cost.place.label == OPTIMIZER)
-    alone = (_PIECES * (piece.seconds - update) + update) / cluster.speed
+    alone = (_PIECES[model] * (piece.seconds - update) + update) / cluster.speed
     jobs = [(nodes, cluster) for nodes in NODES if nodes <= batch]
     rehearsals = _script(model, batch, size, steps).rehearse(jobs)
     forecasts = [forecast(rehearsal, cluster) for rehearsal in rehearsals]

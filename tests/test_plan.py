@@ -27,7 +27,7 @@ model = keras.Sequential([
     keras.layers.BatchNormalization(),
 ])
 model.compile("sgd", "mse")
-model.fit(x, np.ones((64, 64)), batch_size=32, epochs=500)
+model.fit(x, np.ones((640, 64)), batch_size=32, epochs=500)
 """
 # The first start has eager steps for one rehearsal, and then others. The second has TF 1 steps.
 TWO_STYLES = """\
@@ -51,7 +51,7 @@ SLOW = Link(latency=0, bandwidth=100)
 
 
 def test_it_names_layers_and_lines_and_leaves_only_the_plot(tmp_path):
-    np.save(tmp_path / "x.npy", np.ones((64, 32, 32, 3), "f"))
+    np.save(tmp_path / "x.npy", np.ones((640, 32, 32, 3), "f"))
     (tmp_path / "notes.txt").write_text("mine")
     (tmp_path / "train.py").write_text(FIT)
     times = {"MPI": [4e-6], "ours": [1e-5]}, {"MPI": [1], "ours": [0.004]}

@@ -178,9 +178,13 @@ def _sweep(
 
 
 def take(
-    is_enough: Callable[[list[float]], bool], limit: float, begin: Callable[[], object] = list
+    is_enough: Callable[[list[float]], bool],
+    limit: float,
+    begin: Callable[[], object] = list,
+    choose: Callable[[list[float]], list[float]] = list,
 ) -> steps.Watcher[Profile]:
-    """Profile the next steady steps. Those that last beyond `limit` seconds count as unsteady."""
+    """Profile the next steady steps, or those that `choose` keeps. A recording that has lasted
+    `limit` seconds is dropped."""
     watch, recordings = steps.current(), list[Recording]()
 
     def restart() -> None:
@@ -195,7 +199,7 @@ def take(
             moments = yield from steps.window(is_enough, restart)
             recordings[0].end()
             if recordings[0].is_whole:
-                return Profile(moments, recordings[0], watch)
+                return Profile(choose(moments), recordings[0], watch)
             limit *= 2
     finally:
         watch.calls, watch.noting_until = [], 0

@@ -71,6 +71,16 @@ def _typical(moments: list[float]) -> float:
     return statistics.median(end - begin for begin, end in pairwise(moments))
 
 
+def _usual(moments: list[float]) -> list[float]:
+    """The longest run of steps with no long one in it, such as one that ends an epoch."""
+    runs, longest = [moments[:1]], 1.5 * _typical(moments)
+    for begin, end in pairwise(moments):
+        if end - begin > longest:
+            runs.append([])
+        runs[-1].append(end)
+    return max(runs, key=len)
+
+
 def _start_afresh() -> None:
     functions.forget_plans()
     sessions.forget_plans()
@@ -92,7 +102,9 @@ def _measure(ranks: int, count: int) -> steps.Watcher[Rehearsal]:
 
     if count > 1:  # the profiler slows short steps
         moments = yield from steps.window(lambda moments: is_enough(moments, 3))
-    taken = yield from profile.take(lambda m: is_enough(m, 1), _LONGEST_STEP, _core.take_events)
+    taken = yield from profile.take(
+        lambda m: is_enough(m, 1), _LONGEST_STEP, _core.take_events, _usual
+    )
     collectives, after = _core.take_events(), _core.statistics()
     moments = moments if count > 1 else taken.moments
     seconds = _typical(moments)
@@ -106,7 +118,7 @@ def _measure(ranks: int, count: int) -> steps.Watcher[Rehearsal]:
     events += [
         Event((each["end"] / 1e9 - first) * scale, _EVENTS[name], each["size"], each["slot"])
         for each in collectives
-        if (name := _core.EVENTS[each["event"]]) in _EVENTS
+        if (name := _core.EVENTS[each["event"]]) in _EVENTS and first <= each["end"] / 1e9 <= last
     ]
     sums = totals(taken.costs(line), lambda cost: (cost.kind, cost.place))
     costs = [Cost(kind, place, each * scale) for (kind, place), each in sums.items() if each]
