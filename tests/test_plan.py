@@ -5,6 +5,7 @@ import re
 import sys
 
 import numpy as np
+import psutil
 import pytest
 from launch import ENVIRONMENT, run
 
@@ -106,6 +107,20 @@ def test_it_refuses_with_a_reason(options, source, phrase, tmp_path, monkeypatch
     (tmp_path / "train.py").write_text(source)
     assert main(["plan", *options, "train.py"]) == 2
     assert phrase in capsys.readouterr().err
+
+
+def test_a_signal_ends_the_script_too(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "train.py").write_text(
+        "import os, signal, time; time.sleep(0.1); os.kill(os.getppid(), signal.SIGTERM); "
+        "time.sleep(60)"
+    )
+    command = [sys.executable, "-m", "matex_comm.cli", "plan", "train.py"]
+    result = run(command, tmp_path, {"TMPDIR": str(tmp_path / "scratch")}, check=False)
+    assert result.returncode == 143
+    assert not list((tmp_path / "scratch").glob("matex-plan-*"))
+    running = psutil.process_iter(["cmdline"])
+    assert not [p for p in running if str(tmp_path / "train.py") in (p.info["cmdline"] or ())]
 
 
 def rehearsal(ranks, seconds, *events, label="x"):

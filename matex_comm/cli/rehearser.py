@@ -19,6 +19,7 @@ from matex_comm.runtime.errors import MatexError
 
 Job = tuple[int, Cluster]  # the ranks, and where they run. All jobs give a rank the same cores.
 _GRACE_SECONDS = 10
+_ENDINGS = (signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class Script:
             return [pickle.loads(p.read_bytes()) for p in sorted(folder.glob("*" + stage.RESULT))]
 
     def _wait(self, process: "subprocess.Popen[bytes]") -> int:
+        # The script has a session of its own, which a signal to us would leave running.
+        usual = {each: signal.signal(each, lambda n, _: sys.exit(128 + n)) for each in _ENDINGS}
         try:
             return process.wait(self.timeout)
         except subprocess.TimeoutExpired:
@@ -104,3 +107,5 @@ class Script:
             with contextlib.suppress(ProcessLookupError):  # the workers of a script cut short
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            for each, handler in usual.items():
+                signal.signal(each, handler)
