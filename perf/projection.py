@@ -20,9 +20,9 @@ NODES = (16, 64, 256)
 # Read off the MaTEx paper's charts.
 PAPER_AT_16 = {"alexnet": 10.9, "googlenet": 14.7, "inception_v3": 14.5, "resnet50": 15.3}
 _PERF = Path(__file__).absolute().parent
-# One node's batch is timed in pieces, as all of it takes minutes and tens of GB. That would flatter
-# AlexNet, since each piece reads all its weights.
-_PIECES = dict.fromkeys(FULL_SIZE, 8) | {"alexnet": 1}
+# One node's batch is timed in pieces, as all of it takes minutes and tens of GB. Small ones would
+# flatter AlexNet, since each piece reads all its weights.
+_PIECES = dict.fromkeys(FULL_SIZE, 8) | {"alexnet": 2}
 
 
 def _script(model: str, batch: int, size: int, steps: int) -> Script:

@@ -26,9 +26,11 @@ model = keras.Sequential([
     keras.layers.Conv2D(64, 5, name="costly"),
     keras.layers.GlobalMaxPooling2D(),
     keras.layers.BatchNormalization(),
+    keras.layers.Dense(1024),
+    keras.layers.Dense(1024),
 ])
 model.compile("sgd", "mse")
-model.fit(x, np.ones((640, 64)), batch_size=32, epochs=500)
+model.fit(x, np.ones((640, 1024)), batch_size=32, epochs=500)
 """
 # The first start has eager steps for one rehearsal, and then others. The second has TF 1 steps.
 TWO_STYLES = """\
@@ -90,7 +92,7 @@ def test_a_rehearsal_has_the_bytes_of_eager_and_tf1_steps(tmp_path, monkeypatch)
 @pytest.mark.parametrize(
     ("options", "source", "phrase"),
     [
-        ([], "pass", "ended before 12 training steps"),
+        ([], "pass", "ended before 13 training steps"),
         ([], "raise KeyError('mine')", "KeyError: 'mine'"),
         (["--timeout", "0.5"], "import time; time.sleep(60)", "Raise --timeout"),
         (["--link", "absent.json"], "", "--link absent.json is no number, nor a file"),

@@ -34,7 +34,7 @@ class Script:
         while len(done) < len(jobs):
             if not (more := self._start([], jobs[len(done) :], jobs[0][1].cores)):
                 raise MatexError(
-                    f"{self.command[0]} ended before {2 * self.steps + 2} training steps had run "
+                    f"{self.command[0]} ended before {2 * self.steps + 3} training steps had run "
                     "with no new trace. A step takes gradients, as in fit, a tf.GradientTape or a "
                     "TF 1 optimizer. Let the script train for longer, or lower --steps."
                 )

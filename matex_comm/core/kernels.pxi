@@ -69,13 +69,7 @@ cdef void scatter_kernel(void* state, void* context) noexcept nogil:
             refuse(context, "matex: a tensor's first axis is not the batch that is being split")
         else:
             x.dims[0] = span.stop - span.start
-            if bytes_from(&x, 0):
-                memcpy(
-                    new_output(context, 0, &x), x.data + span.start * bytes_from(&x, 1),
-                    bytes_from(&x, 0),
-                )
-            else:
-                new_output(context, 0, &x)
+            copy(new_output(context, 0, &x), x.data + span.start * bytes_from(&x, 1), bytes_from(&x, 0))
         tf.DeleteTensor(x.handle)
 
 
@@ -113,17 +107,13 @@ cdef void sum_kernel(void* state, void* context) noexcept nogil:
             leave(0)
             return
         grow_scratch(2 * (size + bytes_from(&x, 0)))
-        if bytes_from(&x, 0):
-            memcpy(scratch + size, x.data, bytes_from(&x, 0))
+        copy(scratch + size, x.data, bytes_from(&x, 0))
         size += bytes_from(&x, 0)
         tf.DeleteTensor(x.handle)
     sum_over_ranks(scratch + size, scratch, size, scalar_of(x.dtype))
     for i in range(2, inputs):
         read_input(context, i, &x)
-        if bytes_from(&x, 0):
-            memcpy(new_output(context, i - 2, &x), scratch + size + at, bytes_from(&x, 0))
-        else:
-            new_output(context, i - 2, &x)
+        copy(new_output(context, i - 2, &x), scratch + size + at, bytes_from(&x, 0))
         at += bytes_from(&x, 0)
         tf.DeleteTensor(x.handle)
     leave(size)
@@ -139,8 +129,19 @@ cdef void share_kernel(void* state, void* context) noexcept nogil:
     pass_through(context, 2)
 
 
+cdef int64_t first_rows = 0
+
+
+def take_rows():
+    """The rows of the first data that the ranks have compared since the last call, or 0."""
+    global first_rows
+    rows, first_rows = first_rows, 0
+    return rows
+
+
 cdef bint inputs_match(void* context, int first, bint thorough, bint* same) noexcept nogil:
     """Compare fingerprints. Of a large tensor, a different sample is taken each time."""
+    global first_rows
     cdef uint64_t signature = AGREE, digest = 0
     cdef int64_t size, stride
     cdef Tensor x
@@ -148,6 +149,8 @@ cdef bint inputs_match(void* context, int first, bint thorough, bint* same) noex
     for i in range(first, tf.NumInputs(context)):
         if not read_input(context, i, &x):
             return False
+        if x.rank and i == first and not first_rows:
+            first_rows = x.dims[0]
         size = bytes_from(&x, 0)
         stride = 1 if thorough else 1 + size // SAMPLED_BYTES
         signature = mix(mix(signature, x.dtype), x.rank)

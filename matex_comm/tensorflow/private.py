@@ -94,6 +94,7 @@ ProfilerSession = _python(
 ).ProfilerSession
 Trace = _find("tensorflow.tsl.profiler.protobuf.trace_events_pb2", "Trace").Trace  # from its `stop`
 FRAMEWORK_LIBRARY = str(Path(tf.sysconfig.get_lib()) / "libtensorflow_framework.so.2")
+XLA_LIBRARY = str(Path(tf.sysconfig.get_lib()) / "libtensorflow_cc.so.2")
 
 
 def run_op(name: str, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any:

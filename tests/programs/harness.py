@@ -82,6 +82,7 @@ def plain(value):
 def main():
     path, *chosen = sys.argv[1:]
     outcomes, ranks = {}, world.current()
+    ranks.byte_seconds = 0  # or plans would follow the load on this machine
     steps.stop()  # whether a verdict comes depends on the machine's load
     for name in chosen or CASES:
         function, expected = CASES[name]
@@ -103,7 +104,7 @@ def main():
             "identical": all(
                 theirs == bits for theirs in ranks.allgather(bits, f"the end of {name}")
             ),
-            "notices": sorted(set(notices)),
+            "notices": sorted({notice for notice in notices if "GPU" not in notice}),
             "seconds": time.monotonic() - began,
             **counts,
             **expected,

@@ -1,5 +1,6 @@
 """Has every rank partition a graph, and makes sure that their plans fit together."""
 
+import gc
 import traceback
 from collections.abc import Callable, Sequence
 
@@ -15,17 +16,21 @@ _THREADS_BEATEN = 4  # one pass on one thread is as quick as TensorFlow's passes
 
 
 def agreed(
-    read: Callable[[], Graph], name: str, identities: Sequence[int] = ()
+    read: Callable[[], Graph], name: str, identities: Sequence[int] = (), rows: int | None = None
 ) -> partition.Plan | None:
     """None, on all ranks, if the graph must run whole."""
     job = world.current()
-    # The core updates on one thread of each rank, and only in the host's memory.
-    may_fuse = job.threads <= _THREADS_BEATEN * job.sharers and not tf.config.get_visible_devices(
-        "GPU"
-    )
-    byte_cost = job.byte_seconds * job.threads * _MULTIPLY_ADDS_A_SECOND
+    on_gpu = any(job.numbers(len(tf.config.get_visible_devices("GPU")), "the first run of a graph"))
     ranks = partition.Ranks(
-        job.rank, job.size, job.fusion_bytes, settings.current().overlap, may_fuse, byte_cost
+        job.rank,
+        job.size,
+        job.fusion_bytes,
+        settings.current().overlap,
+        fuses=job.threads <= _THREADS_BEATEN * job.sharers,  # the core updates on one thread
+        byte_cost=0 if on_gpu else job.byte_seconds * job.threads * _MULTIPLY_ADDS_A_SECOND,
+        on_gpu=on_gpu,
+        on_one_host=job.sharers == job.size,
+        rows=rows,
     )
     for attempt in (ranks, ranks._replace(fuses=False)):  # ranks may update in different orders
         plan = _plan(read, attempt, name, identities)
@@ -42,9 +47,14 @@ def agreed(
 def _plan(
     read: Callable[[], Graph], ranks: partition.Ranks, name: str, identities: Sequence[int]
 ) -> partition.Plan | None:
+    collects = gc.isenabled()
+    gc.disable()  # each collection would walk all that tracing has left, for nothing
     try:
         return partition.partition(read(), ranks, identities)
     except Exception as error:  # a gap in our knowledge costs time, never the result
         log.notice(f"{name} runs replicated, as we failed to divide its graph ({error!r}).")
         log.info(traceback.format_exc())
         return None
+    finally:
+        if collects:
+            gc.enable()

@@ -6,11 +6,13 @@ Both have the same whole arguments, outputs and effects. It is a pure function, 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matex_comm.tensorflow.graphs import ir, lowering, updates
+from matex_comm.tensorflow.graphs import ir, lowering, reading, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition import agreement
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
+from matex_comm.tensorflow.partition.costs import Prices
+from matex_comm.tensorflow.partition.emission import programs
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
 from matex_comm.tensorflow.partition.emission.traffic import Job
 from matex_comm.tensorflow.partition.placements import WHOLE
@@ -24,26 +26,59 @@ class Ranks(NamedTuple):
     overlap: bool = True
     fuses: bool = True  # whether the core takes the optimizer's arithmetic over
     byte_cost: float = 0  # multiply-adds in the time that a sum takes for each byte
+    on_gpu: bool = False  # where two ranks that run the same op may round apart
+    on_one_host: bool = True
+    rows: int | None = None  # of the data that the graph has been seen to get
 
 
 class Plan(NamedTuple):
     graph: Graph
     signature: int  # all ranks' must be equal
     splits: dict[int, tuple[int, Value]]  # for each split input of LATER: its axis and its span
-    origins: dict[Node, tuple[str, bool]]  # the op that each was written for, and if it is divided
+    wants_rows: bool  # whether `Ranks.rows` may give a much better plan
+    origins: dict[Node, tuple[Node, bool]]  # the op that each was written for, and if it is divided
 
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
     """This uses the graph up."""
+    sources = [node for node in graph.walk() if node.op == reading.PROGRAM]
+    inner = [_program(node.bodies.pop(), ranks) for node in sources]
+    for number, node in enumerate(sources):
+        node.set(_number=number)
+    plan, _ = _divide(graph, graph.args, ranks, identities)
+    for caller in plan.graph.graphs():
+        for node in [node for node in caller.nodes if node.op == reading.PROGRAM]:
+            programs.call(caller, node, inner[node.attr("_number")].graph)
+    signatures, wants_rows = zip(*((each.signature, each.wants_rows) for each in (plan, *inner)))
+    return plan._replace(signature=hash(signatures), wants_rows=any(wants_rows))
+
+
+def _program(graph: Graph, ranks: Ranks) -> Plan:
+    """Its caller compares its data. If it cannot be one program, XLA takes each run of its ops."""
+    plan, planner = _divide(graph, [], ranks, ())
+    if programs.has_fixed_sizes(graph, planner) and programs.can_compile(plan.graph):
+        programs.compile_whole(plan.graph)
+    return plan
+
+
+def _divide(
+    graph: Graph, data: list[Node], ranks: Ranks, identities: Sequence[int]
+) -> tuple[Plan, Planner]:
     lowering.lower(graph)
-    if ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
+    if ranks.on_gpu:
+        rounding.restate_scatters(graph)
+    elif ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
         updates.fuse(graph)
     containers = Containers(graph)
     held = ir.conditional(graph.nodes)
-    agreement.compare_data(graph, graph.args, containers, held)
-    planner = Planner(graph, Analysis(graph, containers, held), ranks.size, ranks.byte_cost)
-    job = Job(planner, ranks.rank, ranks.bucket_bytes, ranks.overlap)
+    agreement.compare_data(graph, data, containers, held)
+    shares_updates = ranks.on_one_host and any(node.op == updates.UPDATE for node in graph.walk())
+    prices = Prices(ranks.byte_cost, shares_updates, ranks.rows)
+    planner = Planner(graph, Analysis(graph, containers, held), ranks.size, prices)
+    job = Job(planner, ranks.rank, ranks.bucket_bytes, ranks.overlap, ranks.on_gpu)
     emitter = Emitter(job, graph, {})
     divided = emitter.emit([WHOLE] * len(graph.outputs))
-    signature = agreement.signature(graph, identities or range(len(graph.args)), job.sent)
-    return Plan(divided, signature, emitter.splits, job.origins)
+    identities = identities or range(len(graph.args))
+    signature = agreement.signature(graph, identities, job.sent, divided)
+    wants_rows = planner.costs.wants_rows()
+    return Plan(divided, signature, emitter.splits, wants_rows, job.origins), planner

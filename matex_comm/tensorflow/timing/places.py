@@ -58,7 +58,8 @@ class Atlas:
         for graph in plan.graph.graphs():
             for node, name in writing.unique_names(graph.args + graph.nodes).items():
                 if node in plan.origins:
-                    self._origins[name] = Origin(*plan.origins[node])
+                    source, divided = plan.origins[node]
+                    self._origins[name] = Origin(source.name, divided)
 
     def origin(self, name: str) -> Origin | None:
         """TensorFlow puts the path of a loop or a call before the names within it."""

@@ -29,6 +29,7 @@ def pretend(ranks: int, cluster: Cluster) -> None:
     job, hosts = world.current(), cluster.hosts(ranks)
     job.size, job.sharers = ranks, cluster.sharers(ranks)
     job.hosts = [f"host {rank * hosts // ranks}" for rank in range(ranks)]
+    job.views = [job.views[0]._replace(host=host) for host in job.hosts]
     link, mebibyte = cluster.link, 1 << 20
     seconds = (link.allreduce(mebibyte, hosts) - link.allreduce(0, hosts)) / mebibyte
     job.byte_seconds = seconds * cluster.speed  # the planner weighs it against these cores

@@ -9,12 +9,14 @@ from typing import Any
 import tensorflow as tf
 
 from matex_comm.runtime import patching
-from matex_comm.tensorflow import context, ops, partition
+from matex_comm.tensorflow import context, ops, partition, xla
+from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 
 
 def install() -> None:
     patching.wrap(partition, "partition", _partition)
+    patching.replace(xla, "transport", lambda: None)  # no stand-in fits inside an XLA program
     patching.wrap(ops, "gather", _eager_gather)
     patching.wrap(tf.data.Dataset, "__iter__", context.run_solo)  # the model divides the input
 
@@ -22,11 +24,11 @@ def install() -> None:
 def _partition(original: Any, *args: Any, **kwargs: Any) -> partition.Plan:
     plan = original(*args, **kwargs)
     for graph in plan.graph.graphs():
-        _rewrite(graph)
+        _rewrite(graph, plan)
     return plan
 
 
-def _rewrite(graph: Graph) -> None:
+def _rewrite(graph: Graph, plan: partition.Plan) -> None:
     """Nodes keep their order, and so the names that tell the script's ops apart."""
     nodes, changes = graph.nodes, dict[Value, Value]()
     graph.nodes, b = [], Builder(graph)
@@ -34,6 +36,8 @@ def _rewrite(graph: Graph) -> None:
         node.inputs = [changes.get(value, value) for value in node.inputs]
         if node.op in _STAND_INS:
             changes.update(zip(node.outputs, _STAND_INS[node.op](b, node)))
+        elif node.op == updates.UPDATE:
+            _update(b, node, plan)
         else:
             b.add(node)
     graph.outputs = [changes.get(value, value) for value in graph.outputs]
@@ -59,6 +63,21 @@ def _gather(b: Builder, node: Node) -> list[Value]:
 
     node.inputs[2] = repeated(part, rows, half)
     return [repeated(b.add(node).outputs[0], half, total)]
+
+
+def _update(b: Builder, node: Node, plan: partition.Plan) -> None:
+    """The core alone updates all rows. For a gradient that has only this rank's, it reads another
+    tensor of the whole shape. The gradient stays an input, so that it is still computed."""
+    shapes = [value.traced_shape() for value in plan.origins[node][0].inputs]
+    is_rows = [plan.origins.get(value.node, (node, False))[1] for value in node.inputs]
+    wholes = {s: value for s, value, rows in zip(shapes, node.inputs, is_rows) if not rows}
+    for place, shape in enumerate(shapes):
+        if is_rows[place] and shape:
+            whole = wholes.get(shape) or b("Fill", b.constant(shape), b.constant(0, tf.float32))
+            node.inputs.append(node.inputs[place])
+            node.inputs[place] = whole
+    node.set(N=len(node.inputs) - 2)
+    b.add(node)
 
 
 _STAND_INS = {"MatexSum": _sum, "MatexGather": _gather}

@@ -221,3 +221,4 @@ def new_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 def note_plan(plan: Any) -> None:
     if _watch and plan:
         _watch.atlas.note_plan(plan)
+        _watch.anchor = None  # a step that plans is no typical one

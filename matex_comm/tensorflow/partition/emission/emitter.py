@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from matex_comm.tensorflow.graphs import rounding, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.dims import Scope, Symbol
-from matex_comm.tensorflow.partition.emission import bodies
+from matex_comm.tensorflow.partition.emission import bodies, taps
 from matex_comm.tensorflow.partition.emission.meetings import Lanes
 from matex_comm.tensorflow.partition.emission.shares import Share
 from matex_comm.tensorflow.partition.emission.traffic import Job, Traffic
@@ -29,8 +30,11 @@ class _Rows(NamedTuple):
     def scalar(self, name: str, builder: Builder) -> Value:
         return self.share.scalar(name, builder)
 
+    def fraction(self, builder: Builder, dtype: tf.DType) -> Value:
+        return self.share.fraction(builder, dtype)
+
     def gather(self, value: Value, builder: Builder) -> Value:
-        return self.lanes.gather(self.share, value, self.what)
+        return self.lanes.gather(self.share.one_each(), value, self.what)
 
 
 class Emitter:
@@ -63,7 +67,7 @@ class Emitter:
             for node in waves.wave():
                 step, written = self._planner.steps.get(node), len(graph.nodes)
                 self._keep(node, *self._write(node), traffic)
-                origin = node.name, bool(step and step.span)
+                origin = node, bool(step and step.span)
                 self._job.origins.update(dict.fromkeys(graph.nodes[written:], origin))
             if not (wholes := traffic.meet(graph.nodes[first:])):
                 break
@@ -93,7 +97,7 @@ class Emitter:
         return self._made[value, want]
 
     def _share(self, span: Span) -> Share:
-        home = self._emitters[span.home]
+        home = self._emitters.get(span.home, self)
         if span not in home._shares:
             home._shares[span] = Share(
                 span, home._b, self._length, self._job.rank, self._planner.size
@@ -121,6 +125,9 @@ class Emitter:
         elif step and step.span and not rule:
             outputs = self._container(node, inputs)
             ends = [outputs[0].node]
+        elif not step and rounding.is_a_sum(node):
+            outputs = [rounding.in_one_order(self._b, node, inputs)]
+            ends = [outputs[0].node]
         elif rule:
             rows = None
             if step and step.span:
@@ -132,11 +139,18 @@ class Emitter:
                             node.inputs[place], inputs[place], cut, len(axes)
                         )
             site = Site(self._b, node, inputs, rows, step and step.label)
-            outputs = rule.write(site) if rule.write else site.copy()
+            if convolution := self._as_taps(node, step):
+                outputs = [taps.write(self._b, convolution, inputs)]
+            else:
+                outputs = rule.write(site) if rule.write else site.copy()
             ends = list({value.node: None for value in outputs})
         else:
             made = self._b.copy(node, inputs)
+            if step and node.op == updates.UPDATE:
+                made.set(flag=1)  # some inputs are this rank's rows
             outputs, ends = made.outputs, [made]
+        if self._job.on_gpu and not step and node not in self._analysis.held:
+            outputs = self._rank_0s(node, outputs)
         control = [end for source in node.control for end in self._ends[source]]
         if node.op in HEAVY and node not in self._analysis.held:
             control += self._lanes.starts  # or TensorFlow may leave every start till the end
@@ -145,6 +159,20 @@ class Emitter:
         if node.op != LATER and bodies.communicates(ends[0]) and not rule:
             self._lanes.join(ends[0])
         return outputs, ends
+
+    def _as_taps(self, node: Node, step: Step | None) -> taps.Convolution | None:
+        if not (step and step.span) or self._job.on_gpu:
+            return None
+        return taps.suiting(node, dims.estimate([step.span.total]) / self._planner.size)
+
+    def _rank_0s(self, node: Node, outputs: list[Value]) -> list[Value]:
+        """A GPU's rounding of these follows its atomics, or the kernel that it has timed best."""
+        if node.op not in HEAVY | rounding.UNSTEADY or not outputs[0].dtype.is_floating:
+            return outputs
+        everyone = self._share(Span(self._planner.size, Scope()))
+        parts = [self._b("ZerosLike", value) if self._job.rank else value for value in outputs]
+        self._job.sent += node.outputs
+        return self._lanes.sum(everyone, parts, node.name)
 
     def _localize(self, source: Value, whole: Value, cut: Split, rank: int) -> Value:
         """An operand that holds the lengths of a whole tensor, for this rank's part of it."""
