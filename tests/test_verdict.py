@@ -72,6 +72,7 @@ def test_between_hosts_the_link_and_the_update_are_causes():
     text = notice(World(size=8, sharers=2), DIVIDED=0.1, WAIT=0.6, UPDATE=0.2, PYTHON=0.1)
     head, first, second = text.splitlines()
     assert "about 1.3 times as fast on 8 ranks" in head
+    assert head.startswith("At the pace of its first steps")
     assert first.startswith("  For 60% of a step, the ranks wait for the link")
     assert second.startswith("  For 20% of a step, every host updates all the weights")
 

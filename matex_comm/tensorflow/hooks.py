@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from matex_comm.runtime import patching, world
 from matex_comm.tensorflow import consistency, context, devices, fitting, ops, private, seeds
-from matex_comm.tensorflow.calls import functions, pairs, sessions
+from matex_comm.tensorflow.calls import functions, pairs, sessions, unseen
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import batch_norm, draws, runs
 from matex_comm.tensorflow.gradients import ordering
-from matex_comm.tensorflow.inputs import dealing, pipelines, py_datasets
+from matex_comm.tensorflow.inputs import iterators, loaders, pipelines
 from matex_comm.tensorflow.local import batches, tapes
 from matex_comm.tensorflow.local import fit as local_fit
 from matex_comm.tensorflow.local import sessions as local_sessions
@@ -37,6 +37,8 @@ def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
         (private.FirstOrderFunctions, "_wrap_backward_function", pairs.wrap_backward),
         (private.Session, "_do_run", steps.of_session(sessions.do_run)),
         (tf.Graph, "_as_graph_def", sessions.as_graph_def),
+        (tf.Graph, "new_operations", unseen.new_operations),
+        (private.SymbolicTensor, "consumers", unseen.readers_of),
         (private.Function, "__call__", consistency.after_function),
         # What asks for a concrete function exports it or runs it in tf.data: no place for our ops.
         (private.Function, "get_concrete_function", context.run_solo),
@@ -57,8 +59,8 @@ def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
         (tf.distribute.ReplicaContext, "all_reduce", ordering.over_one_replica),
         (private.Session, "run", local_sessions.run),
         # Inputs
-        *((dataset, name, stage) for name, stage in pipelines.stages().items()),
-        (dataset, "__iter__", steps.of_dataset(dealing.iterate)),
+        *((dataset, name, stage) for name, stage in pipelines.wrappers().items()),
+        (dataset, "__iter__", steps.of_dataset(iterators.iterate)),
         (tf.train.Example, "SerializeToString", pipelines.in_one_order),
         (tf.train.SequenceExample, "SerializeToString", pipelines.in_one_order),
     ]
@@ -86,7 +88,10 @@ def _keras(keras: private.Keras) -> list[Row]:
         (keras.Model, keras.epoch_logs, local_fit.logs_of_all_ranks),
     ]
     if keras.is_3:
-        return [*rows, (keras.PyDatasetAdapter, "get_tf_dataset", py_datasets.with_plan)]
+        if hasattr(keras.Model, keras.STEP_MAKER):
+            rows.append((keras.Model, keras.STEP_MAKER, iterators.keras_function))
+        return [*rows, (keras.PyDatasetAdapter, "get_tf_dataset", loaders.py_dataset)]
+    rows.append((keras.SequenceAdapter, "__init__", loaders.sequence))
     return [*rows, (normalization, "_fused_batch_norm", batch_norm.fused)]
 
 
@@ -97,9 +102,11 @@ def install(stand_down: Callable[[str], None]) -> None:
     # These are reached by other ways than as an attribute of one owner.
     for function in (private.graph_gradients.gradients, private.graph_gradients.gradients_v2):
         patching.wrap_everywhere(function, tapes.graph_gradients, ("tensorflow",))
+    waiting = functools.partial(unseen.readers_of, private.control_outputs)
+    patching.replace(tf.Operation, "_control_outputs", property(waiting))
     dataset = tf.data.Dataset
     patching.replace(dataset, "zip", staticmethod(functools.partial(pipelines.zipped, dataset.zip)))
-    private.for_loops[dataset] = functools.partial(dealing.for_loop, private.for_loops[dataset])
+    private.for_loops[dataset] = functools.partial(iterators.for_loop, private.for_loops[dataset])
 
 
 def install_keras(module: Any) -> None:

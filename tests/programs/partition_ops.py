@@ -136,10 +136,20 @@ def _(d, op, name):
     return lambda x: op(x, *[[2]] * (name == "Roll"), axes), [d.values(d.shape(3))]
 
 
-@maker("MatrixBandPart MatrixDiagPartV3")
+@maker("MatrixBandPart")
 def _(d, op, name):
-    settings = (1, 0) if name == "MatrixBandPart" else (0, 0.0)
-    return lambda x: op(x, *settings), [d.values(d.shape(3))]
+    return lambda x: op(x, 1, 0), [d.values(d.shape(3))]
+
+
+@maker("MatrixDiagPartV3 MatrixSetDiagV3 MatrixDiagV3")
+def _(d, op, name):
+    batch, n = d.shape(1, 1), d.length()
+    square, tall, diagonal = (d.values([*batch, *rest]) for rest in ([n, n], [n + 2, n], [n]))
+    if name == "MatrixDiagV3":
+        return lambda v: op(v, 0, -1, -1, 3.0), [diagonal]
+    if name == "MatrixDiagPartV3":
+        return lambda *xs: [op(x, 0, 0.0) for x in xs], [square, tall]
+    return lambda x, y, v: [op(x, v, 0), op(y, v, 0)], [square, tall, diagonal]
 
 
 @maker("ReverseSequence")
@@ -172,6 +182,20 @@ def _(d, op, name):
     shape = d.shape(3)
     ids = d.below(4, shape[: d.one_of(1, 2)]) - 1
     return lambda x, ids: op(x, ids, 3), [d.values(shape), ids]
+
+
+@maker("SegmentSum SegmentMean")
+def _(d, op, name):
+    """Long enough for the sums to be the smaller. Some segments are empty, and some span ranks."""
+    ids = np.sort(d.below(5, 131)) * 2 + d.one_of(0, 1)
+    return op, [d.values([131, *d.shape(0, 2)]), ids]
+
+
+@maker("DenseBincount")
+def _(d, op, name):
+    shape, binary = d.shape(2, 2), d.flag()
+    weights = d.values([0] if binary else shape)
+    return lambda x, w: op(x, 4, w, binary), [d.below(4, shape), weights]
 
 
 @maker("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")

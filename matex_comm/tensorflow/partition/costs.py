@@ -58,16 +58,21 @@ class Costs:
         saved = self._analysis.size(gradient) - sum(filter(None, sizes)) / 2
         return saved * gradient.dtype.size * self._prices.byte_cost > 2 * multiply_adds
 
+    def own_rows(self, total: Dim) -> float:
+        """A guess at a rank's share of a span."""
+        rows = self._prices.rows and self._likely([total], None)
+        return (rows or dims.estimate([total])) / self._size
+
     def _is_wide(self, value: Value) -> bool:
         return self._analysis.size(value) >= _WIDE
 
-    def _likely(self, lengths: Iterable[Dim], asking: Value) -> int | None:
+    def _likely(self, lengths: Iterable[Dim], asking: Value | None) -> int | None:
         """Their product, if all that is unknown is the rows of the data."""
         size = dims.resolve(dims.product(lengths))
         symbols = dims.symbols_of(size)
         if not all(symbol.early and symbol.axis == 0 for symbol in symbols):
             return None
         if symbols and self._prices.rows is None:
-            self._in_doubt.add(asking)
+            self._in_doubt.update([asking] if asking else [])
             return None
         return dims.factor_of(size) * (self._prices.rows or 1) ** len(symbols)

@@ -17,7 +17,7 @@ from matex_comm import _core
 from matex_comm.runtime import reports, world
 from matex_comm.tensorflow import consistency, context, private
 from matex_comm.tensorflow.graphs import reading
-from matex_comm.tensorflow.inputs import dealing
+from matex_comm.tensorflow.inputs import shards
 from matex_comm.tensorflow.timing.places import Atlas
 
 T = TypeVar("T")
@@ -206,7 +206,7 @@ def of_dataset(wrapper: Wrapper) -> Wrapper:
     def iterate(original: Any, dataset: Any) -> Any:
         if _watch:
             _watch.input_line = _watch.input_line or reports.script_line()
-            _watch.input_is_divided |= dealing.plan_of(dataset) is not None
+            _watch.input_is_divided |= shards.plan_of(dataset) is not None
         return wrapper(original, dataset)
 
     return iterate
