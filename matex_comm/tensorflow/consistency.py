@@ -11,6 +11,7 @@ import tensorflow as tf
 from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import context, ops, private
+from matex_comm.tensorflow.timing import waits
 
 LONGEST_INTERVAL = 256  # steps between checks of the weights
 # A large embedding takes far longer to check than a step takes, so such checks are spaced in time.
@@ -79,6 +80,7 @@ def check() -> None:
     """Compare checksums of the weights, and put any difference right from rank 0."""
     global _interval, _next_check, _affordable_at
     mine, what, began = dict(_watched), "a check of the weights", time.monotonic()
+    waits.compare(what)
     _next_check = _core.rounds() + _interval
     if not world.current().numbers(began >= _affordable_at, what)[0]:
         return

@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     signature: int  # all ranks' must be equal
     splits: dict[int, tuple[int, Value]]  # for each split input of LATER: its axis and its span
     wants_rows: bool  # whether `Ranks.rows` may give a much better plan
+    origins: dict[Node, tuple[Node, bool]]  # the op that each was written for, and if it is divided
 
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
@@ -79,4 +80,5 @@ def _divide(
     divided = emitter.emit([WHOLE] * len(graph.outputs))
     identities = identities or range(len(graph.args))
     signature = agreement.signature(graph, identities, job.sent, divided)
-    return Plan(divided, signature, emitter.splits, planner.costs.wants_rows()), planner
+    wants_rows = planner.costs.wants_rows()
+    return Plan(divided, signature, emitter.splits, wants_rows, job.origins), planner

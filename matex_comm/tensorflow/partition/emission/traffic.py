@@ -26,6 +26,7 @@ class Job:
     on_gpu: bool
     slots: Iterator[int] = field(default_factory=lambda: itertools.cycle(range(_core.SLOTS)))
     sent: list[Value] = field(default_factory=list)  # all that travels, in order
+    origins: dict[Node, tuple[Node, bool]] = field(default_factory=dict)  # as in `Plan`
 
     def __post_init__(self) -> None:
         analysis = self.planner.analysis
