@@ -16,6 +16,7 @@ class State(threading.local):
     rows: Any = None  # set inside an eager layer that runs on this rank's rows
     in_layer = False
     own_draws = False  # random ops must differ from the other ranks'
+    invented: Any = None  # while a dataset traces: the seeds that we gave to unseeded ops
     stand_in: Any = None  # the divided form of the function that is being called
     forward_call: Any = None  # what that call has just left for its backward function
 

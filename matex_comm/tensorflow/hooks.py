@@ -15,7 +15,7 @@ from matex_comm.tensorflow.calls import functions, pairs, sessions, unseen
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import batch_norm, draws, runs
 from matex_comm.tensorflow.gradients import ordering
-from matex_comm.tensorflow.inputs import iterators, loaders, pipelines
+from matex_comm.tensorflow.inputs import iterators, loaders, pipelines, reseeding
 from matex_comm.tensorflow.local import batches, tapes
 from matex_comm.tensorflow.local import fit as local_fit
 from matex_comm.tensorflow.local import sessions as local_sessions
@@ -26,6 +26,7 @@ Row = tuple[Any, str, Callable[..., Any]]
 
 def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
     dataset, stateless = tf.data.Dataset, private.gen_stateless_random
+    sliced = dict.fromkeys(["random_uniform", "random_standard_normal"], draws.draw_and_slice)
     return [
         (private.Strategy, "__init__", functools.partial(_new_strategy, stand_down)),
         (private.Context, "ensure_initialized", devices.before_first_op),
@@ -48,8 +49,11 @@ def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
         (private.random_seed, "get_seed", seeds.get_seed),
         (private.stateful_random, "non_deterministic_ints", seeds.shared_ints),
         (private.pywrap, "TFE_ContextClearCaches", seeds.forget_kernels),
-        (private.gen_random, "random_uniform", draws.draw_and_slice),
-        (private.gen_random, "random_standard_normal", draws.draw_and_slice),
+        (private.DatasetFunction, "__init__", reseeding.trace),
+        *(
+            (private.gen_random, op, reseeding.anew(op, sliced.get(op)))
+            for op in reseeding.STATELESS
+        ),
         (stateless, "stateless_random_uniform_v2", draws.skip_ahead),
         (stateless, "stateless_random_normal_v2", draws.skip_ahead),
         # Local batches

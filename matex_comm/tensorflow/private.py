@@ -68,7 +68,14 @@ pywrap = _python(
 )
 record = _python("eager.record", "stop_recording", "should_record_backprop", "record_operation")
 random_seed = _python("framework.random_seed", "get_seed")
-gen_random = _python("ops.gen_random_ops", "random_uniform", "random_standard_normal")
+gen_random = _python(
+    "ops.gen_random_ops",
+    *("random_uniform", "random_standard_normal", "truncated_normal", "random_uniform_int"),
+    *("random_shuffle", "multinomial"),
+)
+DatasetFunction = _python(
+    "data.ops.structured_function", "StructuredFunctionWrapper"
+).StructuredFunctionWrapper
 gen_stateless_random = _python(
     "ops.gen_stateless_random_ops_v2", "stateless_random_uniform_v2", "stateless_random_normal_v2"
 )

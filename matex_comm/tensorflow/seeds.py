@@ -21,11 +21,13 @@ def get_seed(original: Any, op_seed: Any) -> tuple[Any, Any]:
     # A kernel with a seed starts over with each iterator, where alone each epoch has new numbers.
     if ranks.size == 1 or (state.own_draws and first is None):
         return first, second
-    if first is None:
+    if is_ours := first is None:
         first, second = _unseeded()
     in_local_graph = ranks.local_batches and not tf.executing_eagerly()
     if (state.own_draws or in_local_graph) and isinstance(second, int):
         second = (second + 1_000_003 * ranks.rank) % _MODULUS
+    if is_ours and state.invented is not None and not tf.executing_eagerly():
+        state.invented.add((first, second))
     return first, second
 
 

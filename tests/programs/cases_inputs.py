@@ -325,12 +325,13 @@ def a_rank_receives_only_the_rows_that_its_step_reads():
 @case(says=["has a preprocessing_function that uses"])
 def image_generators_keep_the_serial_augmentation():
     def scale(image):
-        tf.numpy_function(lambda n: tally.append(n), [1], [])
         return image * 0.5
 
     write_images(20)
     source = tf.keras.preprocessing.image.ImageDataGenerator
     images = source(rotation_range=30, horizontal_flip=True, preprocessing_function=scale)
+    standardize = images.standardize
+    images.standardize = lambda image: tally.append(1) or standardize(image)
     options = {"target_size": (4, 4), "batch_size": 4}
     frame = pd.DataFrame({"filename": [f"0/{n}.png" for n in range(0, 20, 2)], "y": data(10)})
     model, folder = (
@@ -352,6 +353,26 @@ def image_generators_keep_the_serial_augmentation():
 def costly_maps_before_and_after_a_cache():
     texts = numbers(20).map(lambda text: tf.as_string(decode(text) + 1)).cache()
     return list(texts.map(decode).batch(6))
+
+
+@case(says=["repeats its numbers in each epoch"], divided=0)
+def unseeded_draws_in_a_dataset_are_new_in_each_epoch_and_alike_on_all_ranks():
+    def draws(_):
+        floats = [f([9]) for f in (tf.random.uniform, tf.random.normal, tf.random.truncated_normal)]
+        picks = tf.random.categorical(tf.zeros([1, 999]), 9)
+        return (
+            *floats,
+            tf.random.uniform([9], 0, 999, "int32"),
+            tf.random.shuffle(tf.range(30)),
+            picks,
+        )
+
+    tf.random.set_seed(None)
+    dataset = Dataset.range(2).map(draws).prefetch(1)
+    rows = [[draw.numpy().tobytes() for draw in row] for _ in range(3) for row in dataset]
+    assert all(theirs == rows for theirs in world.current().allgather(rows, "a test"))
+    Dataset.range(2).map(lambda _: tf.random.gamma([], 1.0))
+    return [len(set(column)) for column in zip(*rows)]
 
 
 @case(says=["keeps a state between rows", "changes `seen`"], divided=0)

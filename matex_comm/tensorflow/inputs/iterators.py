@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from matex_comm.runtime import log, patching, world
 from matex_comm.tensorflow import context, ops, private
-from matex_comm.tensorflow.inputs import exchange, shards, windows
+from matex_comm.tensorflow.inputs import exchange, reseeding, shards, windows
 from matex_comm.tensorflow.inputs.exchange import Mode, Outcome
 from matex_comm.tensorflow.inputs.shards import Shared
 from matex_comm.tensorflow.inputs.stages import Dataset, Tensor
@@ -22,6 +22,7 @@ def for_loop(original: Any, dataset: Dataset, *rest: Any) -> Any:
 
 
 def iterate(original: Any, dataset: Dataset) -> Any:
+    reseeding.count_iterator(dataset)
     if not (shards.plan_of(dataset) and context.can_divide()):
         return original(dataset)
     forms = []

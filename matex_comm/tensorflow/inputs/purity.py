@@ -127,7 +127,7 @@ def _mutation(function: types.FunctionType) -> str | None:
         decorators = getattr(definition, "decorator_list", [])
         if min(node.lineno for node in [definition, *decorators]) != code.co_firstlineno:
             continue
-        for node in _outside_tallies(definition):
+        for node in ast.walk(definition):
             if isinstance(node, ast.Global | ast.Nonlocal):
                 return f"changes `{node.names[0]}`"
             if isinstance(node, ast.Attribute | ast.Subscript):
@@ -141,19 +141,6 @@ def _mutation(function: types.FunctionType) -> str | None:
                 }:
                     return f"changes `{ast.unparse(node.value)}`"
     return None
-
-
-def _outside_tallies(node: ast.AST) -> Iterator[ast.AST]:
-    """As in a graph, a TensorFlow callback that takes integers and gives nothing is a tally."""
-    yield node
-    match node:
-        case ast.Call(
-            ast.Attribute(attr="numpy_function" | "py_function"),
-            [ast.Lambda(), ast.List(inputs), ast.List([])],
-        ) if all(isinstance(n, ast.Constant) and isinstance(n.value, int) for n in inputs):
-            return
-    for child in ast.iter_child_nodes(node):
-        yield from _outside_tallies(child)
 
 
 def _root(node: ast.AST) -> str | None:
