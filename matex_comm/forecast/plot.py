@@ -1,5 +1,6 @@
 """What `matex plan` draws."""
 
+import textwrap
 from typing import Any
 
 from matex_comm.forecast import model
@@ -47,6 +48,8 @@ def _gains(axes: Any, report: Report) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(ranks, map(str, ranks))
     axes.minorticks_off()
-    axes.set(xlabel=f"ranks\n({report.assumptions()})", ylabel="gain over one rank")
+    axes.set(
+        xlabel="ranks\n" + textwrap.fill(report.assumptions(), 40), ylabel="gain over one rank"
+    )
     axes.set(ylim=(0, 1.3 * max(gains)), title=report.advice())
     axes.legend(frameon=False)
