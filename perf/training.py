@@ -1,6 +1,6 @@
 """Time a training step at two ranks, for every model, contender and link.
 
-Contenders start once for shared memory and once for TCP, build each model on command, and take
+Contenders start once for each link, build each model on command, and take
 turns in short rounds, so that a change in the machine's speed falls on all alike. Tables go to
 standard output, and the JSON is rewritten after each model. MATEX_* variables reach the workers.
 """
@@ -28,10 +28,10 @@ _WARM_STEPS = 4  # Discarded: the heap grows to its size in them.
 
 
 class Tournament:
-    """The contenders of one transport, which is shared memory or TCP, and their results."""
+    """The contenders on one link, and their results."""
 
-    def __init__(self, options: argparse.Namespace, network: Network, links: list[Link]) -> None:
-        self._options, self._network, self._links = options, network, links
+    def __init__(self, options: argparse.Namespace, network: Network, link: Link) -> None:
+        self._options, self._network, self._link = options, network, link
         self._jobs: dict[str, Job] = {}
         self._playing: list[str] = []
         self.failures: list[str] = []
@@ -40,45 +40,37 @@ class Tournament:
         for job in self._jobs.values():
             job.close()
 
-    def probe_links(self) -> dict[str, Any]:
-        measured = {}
+    def probe_link(self) -> dict[str, Any]:
         with self._start(Contender("probe", "link_probe.py")) as job:
-            for link in self._links:
-                self._network.limit(link)
-                measured[link.name] = job.ask("probe")[0]
-        return measured
+            return job.ask("probe")[0]
 
     def play(self, model: str) -> list[dict[str, Any]]:
-        """One result for each link and each contender that finished."""
-        self._network.limit(self._links[0])
+        """One result for each contender that finished."""
         built = self._build(model)
         results = {
-            (link.name, name): {"model": model, "link": link.name, "contender": name}
+            name: {"model": model, "link": self._link.name, "contender": name}
             | {**built[name], "seconds": [], "link_bytes": []}
-            for link in self._links
             for name in self._playing
         }
         order = random.Random(0)
         for _ in range(self._options.rounds):
-            for link in self._links:
-                self._network.limit(link)
-                for name in order.sample(self._playing, len(self._playing)):
-                    with self._forfeit_on_error(name, model):
-                        self._time(self._jobs[name], link, results[link.name, name])
+            for name in order.sample(self._playing, len(self._playing)):
+                with self._forfeit_on_error(name, model):
+                    self._time(self._jobs[name], self._link, results[name])
         for name in list(self._playing):
             with self._forfeit_on_error(name, model):
                 self._finish(self._jobs[name])
-        return [result for (_, name), result in results.items() if name in self._playing]
+        return [result for name, result in results.items() if name in self._playing]
 
     def _start(self, contender: Contender) -> Job:
         python = _python(contender, self._options)
-        environment = dict(self._links[0].environment)
+        environment = dict(self._link.environment)
         if self._options.gpu:  # All contenders are alive at once, so none may take all the memory.
             environment |= {"PERF_GPU": "1", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
         return Job(contender, python, self._network.prefix, environment)
 
     def _build(self, model: str) -> dict[str, Any]:
-        names = self._options.contenders or default_names(self._links[0].tcp, model)
+        names = self._options.contenders or default_names(self._link.tcp, model)
         self._playing = [name for name in names if _python(CONTENDERS[name], self._options)]
         built = {}
         for name in list(self._playing):
@@ -123,8 +115,7 @@ class Tournament:
             yield
         except JobError as error:
             print(f"{model}: {error}", file=sys.stderr)
-            links = ", ".join(link.name for link in self._links)
-            self.failures.append(f"{model} ({links}): {error}")
+            self.failures.append(f"{model} ({self._link.name}): {error}")
             self._playing.remove(name)
             self._jobs.pop(name).close()
 
@@ -166,19 +157,17 @@ def main() -> int:
         "results": [],
         "failures": [],
     }
-    for tcp in (False, True):
-        links = [link for link in LINKS.values() if link.name in options.links and link.tcp == tcp]
-        if not links:
-            continue
+    for link in map(LINKS.__getitem__, options.links):
         with Network() as network:
-            tournament = Tournament(options, network, links)
+            network.limit(link)  # before any contender starts, as ours measures its link then
+            tournament = Tournament(options, network, link)
             try:
-                run["links"] |= tournament.probe_links()
+                run["links"][link.name] = tournament.probe_link()
                 for model in options.models:
                     run["results"] += tournament.play(model)
                     run["failures"] += tournament.failures
                     tournament.failures.clear()
-                    options.json.write_text(json.dumps(run, indent=1))
+                    options.json.write_text(json.dumps(run))
             finally:
                 tournament.close()
     print(report.tables(run))

@@ -367,5 +367,14 @@ def batch_norm_meets_twice_a_step():
     return gradients, model.get_weights()
 
 
+@case
+def layer_normalization_gathers_nothing():
+    stack = [keras.Input((5, 8)), layers.Dense(8), layers.LayerNormalization(), layers.Dense(2)]
+    with plans() as graphs:
+        result = fit(keras.Sequential(stack), data(25, 5, 8), data(25, 5, 2))
+    assert not any(node.op == "MatexGather" for graph in graphs for node in graph.walk())
+    return result
+
+
 if __name__ == "__main__":
     main()

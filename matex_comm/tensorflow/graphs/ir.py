@@ -275,6 +275,7 @@ class Builder:
         if key not in self._constants:
             tensor = tf.make_tensor_proto(np.asarray(value, dtype.as_numpy_dtype), dtype)
             self._constants[key] = self("Const", dtype=dtype, value=AttrValue(tensor=tensor))
+            self._constants[key].node.traced = [np.shape(value)].__getitem__
         return self._constants[key]
 
     def order_token(self) -> Value:

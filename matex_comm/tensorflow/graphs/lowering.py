@@ -164,8 +164,13 @@ def _batch_norm(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
     mean = b("Mean", c.x, c.axes, keep_dims=True)
     variance = b("Mean", b("SquaredDifference", c.x, mean), c.axes, keep_dims=True)
     mean, variance = c.flat(mean), c.flat(variance)
-    layout = {"epsilon": node.attr("epsilon"), "data_format": node.attr("data_format")}
-    y = b("FusedBatchNormV3", x, scale, offset, mean, variance, is_training=False, **layout)
+    if node.attr("data_format").endswith("C"):
+        layout = {"epsilon": node.attr("epsilon"), "data_format": node.attr("data_format")}
+        y = b("FusedBatchNormV3", x, scale, offset, mean, variance, is_training=False, **layout)
+    else:  # as in Keras 2's LayerNormalization, whose channels are the rows that we cut
+        gain = c.spread(b("Mul", scale, b("Rsqrt", b("AddV2", variance, c.epsilon))))
+        scaled = b("Mul", b("Sub", c.x, c.spread(mean)), gain)
+        y = b.cast(b("AddV2", scaled, c.spread(offset)), x.dtype)
     one = b.constant(1, dtype)
     correction = b("RealDiv", c.count, b("Maximum", b("Sub", c.count, one), one))
     running = [mean, b("Mul", variance, correction)]

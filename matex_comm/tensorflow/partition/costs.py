@@ -56,7 +56,8 @@ class Costs:
             return False
         # A gather moves half of what a sum of as many bytes does.
         saved = self._analysis.size(gradient) - sum(filter(None, sizes)) / 2
-        return saved * gradient.dtype.size * self._prices.byte_cost > 2 * multiply_adds
+        added = multiply_adds * (1 - 1 / self._size)
+        return saved * gradient.dtype.size * self._prices.byte_cost > added
 
     def own_rows(self, total: Dim) -> float:
         """A guess at a rank's share of a span."""
