@@ -105,7 +105,7 @@ def trained(on_mock):
 
 
 @pytest.mark.parametrize(
-    ("fault", "says"), [("nccl", "CUDA or NCCL gave error 5"), ("moved", "XLA moved a buffer")]
+    ("fault", "says"), [("nccl", "CUDA or NCCL gave error 1"), ("moved", "XLA moved a buffer")]
 )
 def test_a_fault_inside_a_program_ends_the_job(on_mock, fault, says):
     result = on_mock(fault)

@@ -38,7 +38,7 @@ def on_sum(address, count, kind):
     communicator.Allreduce(MPI.IN_PLACE, values)
     values += error * RANK
     sums.append(count)
-    return 5 * (FAULT == "nccl")
+    return FAULT == "nccl"
 
 
 @Callback
