@@ -151,7 +151,7 @@ def plot(run: dict[str, Any], path: Path) -> None:
                     legend[label] = axes.bar(x, middle, 0.18, yerr=error, color=f"C{index}")
                     axes.bar_label(legend[label], fmt="%.2f", fontsize=7)
         axes.axhline(1, color="black", linewidth=0.8)
-        axes.set_xticks(range(len(models)), list(models))
+        axes.set_xticks(range(len(models)), [name.replace("_", "\n") for name in models])
         axes.set(title=link, ylabel="ratio of throughput", ymargin=0.15)
     title = "matex-comm at two ranks, against (above 1, matex-comm is faster):"
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=4, title=title)
