@@ -15,7 +15,7 @@ from matex_comm.tensorflow.timing import waits
 
 LONGEST_INTERVAL = 256  # steps between checks of the weights
 # A large embedding takes far longer to check than a step takes, so such checks are spaced in time.
-_CHEAP_SECONDS, _SHARE_OF_TIME = 0.05, 0.01
+_MANY_ELEMENTS, _SHARE_OF_TIME = 1 << 23, 0.01
 _OPAQUE = (tf.string, tf.variant, tf.resource)
 _serial = itertools.count()
 # In the order of first sight, which is the same on all ranks; collection is not.
@@ -82,6 +82,7 @@ def check() -> None:
     mine, what, began = dict(_watched), "a check of the weights", time.monotonic()
     waits.compare(what)
     _next_check = _core.rounds() + _interval
+    report_repairs()
     if not world.current().numbers(began >= _affordable_at, what)[0]:
         return
     if len(set(world.current().numbers(hash(tuple(mine)), what))) > 1:
@@ -93,8 +94,8 @@ def check() -> None:
         report_drift(drifted[0].name)
     _interval = 1 if drifted else min(2 * _interval, LONGEST_INTERVAL)
     _next_check, ended = _core.rounds() + _interval, time.monotonic()
-    _affordable_at = ended + (0 if drifted else (ended - began - _CHEAP_SECONDS) / _SHARE_OF_TIME)
-    report_repairs()
+    if not drifted and sum(v.shape.num_elements() or 0 for v in mine.values()) >= _MANY_ELEMENTS:
+        _affordable_at = ended + (ended - began) / _SHARE_OF_TIME
 
 
 def report_drift(name: str) -> None:

@@ -8,12 +8,12 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import tensorflow as tf
-from harness import KERAS_3, around, case, data, fit, keras, layers, main
+from harness import around, case, data, fit, keras, layers, main
 
 import matex_comm
 from matex_comm import _core
 from matex_comm.runtime import world
-from matex_comm.tensorflow.inputs import windows
+from matex_comm.tensorflow.inputs import loaders, windows
 
 Dataset = tf.data.Dataset
 tally = []
@@ -23,6 +23,16 @@ def counted(x):
     done = tf.numpy_function(lambda n: tally.append(n), [1], [])
     with tf.control_dependencies([done] if isinstance(done, tf.Operation) else []):
         return tf.identity(x)
+
+
+@contextlib.contextmanager
+def each_batch_once(kind, expected):
+    """The same for the batches that a kind of loader is asked for."""
+    load = kind.load
+    tally.clear()
+    with mock.patch.object(kind, "load", lambda *args: tally.append(1) or load(*args)):
+        yield
+    each_once(expected if world.current().size > 1 else 0)
 
 
 def each_once(expected):
@@ -125,7 +135,7 @@ def records_with_strings_and_ragged_features_parsed_by_the_batch():
     return [(repr(b["name"].numpy().tolist()), b["some"].to_tensor()) for b in batches]
 
 
-@case
+@case(divided=0.8)  # the last batch has two rows
 def images_from_a_directory_cached_and_shuffled():
     write_images(18)
     dataset = keras.utils.image_dataset_from_directory("images", batch_size=4, image_size=(4, 4))
@@ -330,17 +340,14 @@ def image_generators_keep_the_serial_augmentation():
     write_images(20)
     source = tf.keras.preprocessing.image.ImageDataGenerator
     images = source(rotation_range=30, horizontal_flip=True, preprocessing_function=scale)
-    standardize = images.standardize
-    images.standardize = lambda image: tally.append(1) or standardize(image)
     options = {"target_size": (4, 4), "batch_size": 4}
     frame = pd.DataFrame({"filename": [f"0/{n}.png" for n in range(0, 20, 2)], "y": data(10)})
     model, folder = (
         image_model(),
         images.flow_from_directory("images", class_mode="binary", **options),
     )
-    tally.clear()
-    results = [fit(model, folder, epochs=3), np.random.random()]
-    each_once(3 * 20 + world.current().size * 4 * (2 if KERAS_3 else 1))  # Keras's first look
+    with each_batch_once(loaders._Images, 3 * 5):
+        results = [fit(model, folder, epochs=3), np.random.random()]
     rows = images.flow_from_dataframe(
         frame, "images", y_col="y", class_mode="raw", seed=3, **options
     )
@@ -432,7 +439,6 @@ def generators_frames_and_py_datasets():
             return 6
 
         def __getitem__(self, i):
-            tf.numpy_function(lambda n: tally.append(n), [1], [])
             rows = self.order[7 * i : 7 * i + 7]
             return x[rows], y[rows]
 
@@ -442,9 +448,8 @@ def generators_frames_and_py_datasets():
     model = around()
     frames = fit(model, pd.DataFrame(x), pd.DataFrame(y))
     generated = fit(model, batches(), steps_per_epoch=4)
-    tally.clear()
-    loaded = fit(model, Rows())
-    each_once(2 * 6 + world.current().size * (2 if KERAS_3 else 1))  # Keras's first look
+    with each_batch_once(loaders._Indices, 2 * 6):
+        loaded = fit(model, Rows())
     return frames, generated, loaded
 
 
