@@ -124,3 +124,25 @@ def test_events_on_one_track_of_the_timeline_never_overlap(tmp_path):
     assert len({tid for pid, tid, *_ in slices if pid == 0}) == 3
     for (*track, begin, length), (*other, following, _) in itertools.pairwise(slices):
         assert track != other or begin + length <= following + 1e-3
+
+
+def test_split_weights_stay_right_when_the_script_keeps_every_block(tmp_path):
+    script = """
+        import numpy as np, tensorflow as tf
+        from matex_comm.tensorflow.partition import costs
+
+        costs._WIDE = 1
+        x, want = np.random.normal(size=(5, 64)).astype("f"), np.zeros((64, 64))
+        kernel, rows = tf.Variable(tf.zeros([64, 64])), tf.constant(x)
+
+        @tf.function
+        def step():
+            return kernel.assign_sub(1e-6 * tf.matmul(rows, rows @ kernel - 1, transpose_a=True))
+
+        kept = [tf.convert_to_tensor(step()) for _ in range(8200)]
+        for got in kept:
+            want -= 1e-6 * x.T @ (x @ want - 1)
+            assert np.abs(got.numpy() - want).max() < 1e-5
+        print(np.abs(want).max() > 1e-3)
+    """
+    assert run_source(script, tmp_path / "run", 2).stdout == "True\n"

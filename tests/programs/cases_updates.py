@@ -10,7 +10,6 @@ from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
 import matex_comm
 from matex_comm import _core
 from matex_comm.runtime import world
-from matex_comm.tensorflow.partition import costs
 
 optimizers = keras.optimizers
 
@@ -177,21 +176,6 @@ def the_script_reads_a_split_gradient_whole():
         return gradient
 
     return step(data(5, 523)), step(data(5, 523)), kernel
-
-
-@case(divided=0.5)
-def a_script_that_keeps_more_weights_than_there_are_blocks():
-    kernel, x, kept = tf.Variable(data(64, 64) / 8), tf.constant(data(5, 64)), []
-
-    @tf.function
-    def step():
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((x @ kernel - 1) ** 2)
-        return kernel.assign_sub(0.01 * tape.gradient(loss, kernel))
-
-    with mock.patch.object(costs, "_WIDE", 1):
-        kept = [step() for _ in range(8200)]
-    return kept[::1000], kernel
 
 
 if __name__ == "__main__":
