@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import sys
 import textwrap
 from pathlib import Path
@@ -127,6 +128,8 @@ def test_events_on_one_track_of_the_timeline_never_overlap(tmp_path):
 
 
 def test_split_weights_stay_right_when_the_script_keeps_every_block(tmp_path):
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        pytest.skip("its 40,000 meetings take minutes on cores that other tests are using")
     script = """
         import numpy as np, tensorflow as tf
         from matex_comm.tensorflow.partition import costs
