@@ -153,7 +153,7 @@ def sent_by(function):
 def wide_layers_send_no_gradient_once_fit_has_shown_its_batch():
     """On one host their weights are split, and between hosts their activations travel."""
     ranks = world.current()
-    stack = [layers.Dense(601, "tanh"), layers.Dense(515, "tanh"), layers.Dropout(0.1)]
+    stack = [layers.Dense(601, "tanh"), layers.Dense(515, "tanh")]
     model, x = around(*stack, layers.Dense(520, "tanh", kernel_regularizer="l2")), data(34, 6)
     optimizer = optimizers.AdamW(1e-3, epsilon=1e-3, global_clipnorm=0.5)
     with mock.patch.object(ranks, "byte_seconds", 8e-9 * (ranks.sharers < ranks.size)):
@@ -161,6 +161,13 @@ def wide_layers_send_no_gradient_once_fit_has_shown_its_batch():
     history, sent = sent_by(lambda: model.fit(x, x[:, :2], batch_size=11, verbose=0).history)
     assert sent < 4 * 515 * 520
     return result, history, state(model, optimizer)
+
+
+@case(divided=0.6, rtol=1e-3)
+def dropout_between_wide_layers_keeps_its_stream():
+    model = around(layers.Dense(601), layers.Dropout(0.3), layers.Dense(515))
+    with mock.patch.object(world.current(), "byte_seconds", 8e-9 * (not KERAS_3)):
+        return fit(model, data(23, 6), data(23, 2), optimizer=optimizers.SGD(0.01))
 
 
 @case(divided=0.6)

@@ -139,7 +139,8 @@ def _divide(
     if not pair and (places := windows.places_in(args)):
         return windows.Function(plan.graph, places)
     divided = pair.part(plan) if pair else writing.Registered(plan.graph)
-    return _Provisional(divided) if plan.wants_rows else divided
+    # A second plan would have new kernels, whose streams of random numbers start over.
+    return _Provisional(divided) if plan.wants_rows and not library.has_streams() else divided
 
 
 def _identities(args: list[Tensor]) -> list[int]:

@@ -39,6 +39,11 @@ class Library:
         definitions = map(private.definition_of, self._functions.values())
         return {node.op for definition in definitions for node in definition.node_def}
 
+    def has_streams(self) -> bool:
+        """Whether any op draws from a stream that lives in its kernel."""
+        definitions = map(private.definition_of, self._functions.values())
+        return any("seed2" in node.attr for each in definitions for node in each.node_def)
+
     def compiled_around(self, ops: set[str]) -> Any:
         """The outermost function that XLA must compile and that reaches all such ops, if any."""
         definitions = {name: private.definition_of(f) for name, f in self._functions.items()}

@@ -44,7 +44,7 @@ def can_compile(graph: Graph) -> bool:
     """Not with data to compare, as after a stateful draw, nor with a sum in a loop's condition."""
     ours = {node.op for node in graph.walk() if _is_ours(node)}
     conditions = [node.bodies[0] for node in graph.walk() if node.op.endswith("While")]
-    draws = any(node.stateful and "Random" in node.op for node in graph.walk())
+    draws = any("seed2" in node.attrs for node in graph.walk())
     return (
         ours <= {_COUNT, *_core.COMPILED_OPS} and not draws and not any(map(_has_ours, conditions))
     )
