@@ -190,6 +190,7 @@ WITH_TENSORFLOW = {
     "a_draw_in_two_kinds_of_run": "'noise/RandomStandardNormal' draws other numbers than alone",
     "a_tensorflow_without_the_c_interface": "MatexError: Our ops cannot be registered",
     "a_reader_that_writes": "an input function changes",
+    "a_counter_in_a_map": "A divided map calls a Python function that returns nothing",
     "a_batch_that_reaches_no_graph": "MatexError: Keras did not pass a batch straight to its step",
     "a_false_shape": "does not have the shape declared for it",
     "two_steps_at_once": "two steps are reducing gradients at once",

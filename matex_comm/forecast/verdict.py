@@ -15,7 +15,7 @@ _CAUSES = {
     f"rows than there are ranks. {_LARGER}.",
     Kind.INPUT: "every rank loads all the input of {line}. Prepare the data once, or add "
     "`.cache()`, or do the costly work in a `map` that keeps no state and has only `shuffle`, "
-    "`batch` and `prefetch` after it.",
+    "`batch` and `prefetch` after it. MATEX_LOG=info says what stops the division.",
     Kind.EAGER: "TensorFlow runs op by op, above all at {line}. Put the step in a function under "
     "`@tf.function`, and leave out `run_eagerly`.",
     Kind.PREDICT: "Keras prepares each call of `predict` or `evaluate` anew, at {line}. Call "

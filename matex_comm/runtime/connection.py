@@ -42,6 +42,16 @@ class Connection:
     transport: str
     progress: threading.Thread | None
 
+    def __post_init__(self) -> None:
+        is_tuned = any(name.startswith(_ALLOCATOR_SETTINGS) for name in os.environ)
+        self._keeps_memory = self.cores <= _FEW_THREADS and not is_tuned
+        self.keep_freed_memory()
+
+    def keep_freed_memory(self) -> None:
+        """To be called again and again, as TensorFlow undoes it for a generator's dataset."""
+        if self._keeps_memory:
+            _core.keep_freed_memory()
+
     def close(self) -> None:
         if self.progress:
             _core.stop_progress()
@@ -170,10 +180,6 @@ def connect(launch: Launch) -> Connection:
     ranks.byte_seconds = max(per_mebibyte - latency, 0) / (1 << 20)
     ranks.threads, ranks.sharers = everyone.allreduce(share.used, mpi.MAX), layout["carriers"]
     ranks.serial_cores = everyone.bcast(share.serial)
-    if share.used <= _FEW_THREADS and not any(
-        n.startswith(_ALLOCATOR_SETTINGS) for n in os.environ
-    ):
-        _core.keep_freed_memory()
     if chosen.fusion_bytes is not None:
         ranks.fusion_bytes = chosen.fusion_bytes
     elif groups > 1:  # the smallest that spends under 5% of its time on latency

@@ -31,7 +31,7 @@ class Session:
         self._relay = Relay()
         self._turns = Turns(self.link.control, watchdog)
         self._streams = Streams(self.link.control)
-        watchdog.chores.append(self._relay.tick)
+        watchdog.chores += [self._relay.tick, self.link.keep_freed_memory]
         self._ending.steps += [self._relay.switch_off, self._turns.close, self._streams.close]
         self._ending.steps.append(timeline.report_pinning)
         if chosen.timeline:

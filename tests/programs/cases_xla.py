@@ -3,7 +3,7 @@
 import contextlib
 
 import tensorflow as tf
-from harness import around, case, data, fit, keras, layers, main, plans
+from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
 
 from matex_comm.runtime import world
 from matex_comm.tensorflow import xla
@@ -58,7 +58,7 @@ def a_program_draws_xlas_own_numbers():
 def a_program_with_an_embedding_and_a_recurrent_layer():
     stack = [layers.Embedding(9, 4), layers.GRU(5), layers.Dense(2)]
     model = keras.Sequential([keras.Input((4,), dtype="int32"), *stack])
-    with one_program():
+    with one_program(KERAS_3):  # Keras 2 sums the embedding's gradient by its unique indices
         return fit(model, data(18, 4, classes=9), data(18, 2), options=COMPILED, epochs=1)
 
 

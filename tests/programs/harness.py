@@ -6,6 +6,7 @@ A case returns what must be the same as in the serial run.
 import contextlib
 import os
 import pickle
+import re
 import sys
 import time
 import traceback
@@ -27,6 +28,9 @@ else:
 layers = keras.layers
 KERAS_3 = hasattr(keras, "ops")
 CASES = {}
+_BESIDE = re.compile(
+    "GPU|what it counts"
+)  # notices about the machine, and about a case's own tally
 
 
 def case(function=None, *, says=(), divided=0.9, rtol=2e-4, keras=None):
@@ -90,7 +94,7 @@ def main():
         keras.mixed_precision.set_global_policy("float32")
         keras.utils.set_random_seed(7)
         notices, before, began = [], _core.statistics(), time.monotonic()
-        log.notice = notices.append
+        log.notice = log.info = notices.append
         try:
             values, error = [plain(leaf) for leaf in tf.nest.flatten(function())], None
         except Exception:
@@ -104,7 +108,7 @@ def main():
             "identical": all(
                 theirs == bits for theirs in ranks.allgather(bits, f"the end of {name}")
             ),
-            "notices": sorted({notice for notice in notices if "GPU" not in notice}),
+            "notices": sorted({notice for notice in notices if not _BESIDE.search(notice)}),
             "seconds": time.monotonic() - began,
             **counts,
             **expected,

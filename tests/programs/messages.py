@@ -64,6 +64,15 @@ def a_reader_that_writes():
 
 
 @CASES.append
+def a_counter_in_a_map():
+    def counted(text):
+        tf.numpy_function(lambda n: None, [1], [])
+        return tf.io.decode_csv(text, [0])
+
+    list(tf.data.Dataset.from_tensor_slices(["1", "2"]).map(counted))
+
+
+@CASES.append
 def a_batch_that_reaches_no_graph():
     with windows.step():
         windows.expect([tf.constant(X)], None)

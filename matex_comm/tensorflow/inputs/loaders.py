@@ -104,7 +104,7 @@ def _plan(
     indices = (_Images if private.is_image_loader(loader) else _Indices)(loader)
     if epoch is None or (reason := indices.obstacle()):
         reason = reason if epoch else "is endless or has workers"
-        log.notice(f"{type(loader).__name__} {reason}, so every rank loads every batch.")
+        log.info(f"{type(loader).__name__} {reason}, so every rank loads every batch.")
         return
 
     def load(description: bytes) -> list[np.ndarray]:

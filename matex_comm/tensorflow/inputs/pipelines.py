@@ -121,7 +121,7 @@ def _map(call: _Call, plan: Plan | Shared | None) -> Planned:
     if isinstance(begun := _begin(call.source), str):
         return begun
     if plan:
-        log.notice(
+        log.info(
             "An input pipeline has costly maps on both sides of a stage that needs all the rows, "
             "such as `cache`. The later ones are divided, and every rank runs the earlier ones."
         )
@@ -130,6 +130,11 @@ def _map(call: _Call, plan: Plan | Shared | None) -> Planned:
 
 def _with_map(call: _Call, plan: Plan) -> Plan:
     serial = own = call.result
+    if traces.counts(serial):
+        log.notice(
+            "A divided map calls a Python function that returns nothing. Each rank calls it for "
+            "its own rows alone, so what it counts is less than in a serial run."
+        )
     if draws := traces.draws(serial):
         with context.setting(own_draws=True):
             own = call.on(call.source)

@@ -114,7 +114,7 @@ def shared(dataset: Dataset) -> Shared:
 
 
 def run_in_full(reason: str) -> None:
-    log.notice(f"An input pipeline runs in full on every rank, as {reason}.")
+    log.info(f"An input pipeline runs in full on every rank, as {reason}.")
 
 
 @contextlib.contextmanager

@@ -36,6 +36,10 @@ def state_of(stage: Dataset) -> str | None:
     return next(filter(None, map(_state_in, _ops_of(stage))), None)
 
 
+def counts(stage: Dataset) -> bool:
+    return any(map(_is_counter, _ops_of(stage)))
+
+
 def is_parallel(stage: Dataset) -> bool:
     """Whether this is a map that TensorFlow runs on several rows at once, asked to or not. It
     fuses such a map with a `batch` that follows, and an error then costs exactly one batch."""
@@ -79,11 +83,16 @@ def _ops_of(stage: Dataset) -> Iterator[Any]:
         graphs += private.inner_graphs(graph)
 
 
+def _is_counter(op: Any) -> bool:
+    """A call of Python that sees no row and returns nothing, and so cannot change an element."""
+    scalars = all(t.dtype.is_integer and t.shape.rank == 0 for t in op.inputs)
+    return "PyFunc" in op.type and scalars and not op.outputs
+
+
 def _state_in(op: Any) -> str | None:
     if "PyFunc" in op.type:
-        # A tally cannot change a result.
-        tally = not op.outputs and all(t.dtype.is_integer and t.shape.rank == 0 for t in op.inputs)
-        reason = (purity.side_effect if tally else purity.impurity)(private.python_function_of(op))
+        judge = purity.side_effect if _is_counter(op) else purity.impurity
+        reason = judge(private.python_function_of(op))
         return reason and f"calls a Python function that {reason}"
     calls = any(value.HasField("func") for value in op.node_def.attr.values())
     if private.is_stateful(op) and not (calls or _DRAWS.search(op.type) or _READS.match(op.type)):
