@@ -14,6 +14,8 @@ from matex_comm.tensorflow.timing import profile, steps, waits
 
 WATCH_SECONDS, PROFILE_SECONDS = 3.0, 0.5
 _WATCH_STEPS, _LONGEST_WATCH = 4, 60.0
+# A profile can cost a second. So a run that does a fair amount of arithmetic is watched for longer.
+_FAIR_RATE, _FAIR_WATCH = 3e9, 7  # multiply-adds a second on a core; times as long
 _PEAK = 1e11  # multiply-adds a second that a core hardly exceeds
 
 
@@ -37,9 +39,14 @@ def _judge(job: world.World) -> steps.Watcher[None]:
     def since(name: str) -> float:
         return _core.statistics()[name] - counts[0][name]
 
+    def rate(seconds: float) -> float:
+        return since("divided_arithmetic") / job.size / job.threads / seconds
+
     def is_enough(moments: list[float]) -> bool:
         lasted = moments[-1] - moments[0]
         if lasted < WATCH_SECONDS or len(moments) <= _WATCH_STEPS:
+            return False
+        if lasted < _FAIR_WATCH * WATCH_SECONDS and rate(lasted) > _FAIR_RATE:
             return False
         # Where gradients are summed, the ranks compare their waits now and then.
         return not since("rounds") or bool(waits.shares(moments[0])) or lasted > _LONGEST_WATCH
@@ -57,7 +64,7 @@ def _judge(job: world.World) -> steps.Watcher[None]:
             log.notice(verdict.notice(costs, job, step))
         return
     # At this rate of arithmetic enough of a step must be divided work, and no profile is needed.
-    is_quick = divided / job.size / job.threads / seconds > verdict.POOR * _PEAK
+    is_quick = rate(seconds) > verdict.POOR * _PEAK
     if is_quick or (job.script_knows_rank and not divided):  # it may be each rank's own work
         return
     if steps.current().input_is_divided:  # a rank that waits is then loading

@@ -125,9 +125,8 @@ def _products(b: Builder, conv: Convolution, inputs: list[Value]) -> Value:
                 y = b("MatMul", matrix(inputs[0], read, conv.image), weights)
                 terms.append(placed(y, written, conv.result))
             else:  # transposing the rows is cheaper than transposing the weights
-                swap = b.constant([1, 0])
-                dy = b("Transpose", matrix(inputs[2], written, conv.result), swap)
-                dx = b("Transpose", b("MatMul", weights, dy), swap)
+                dy = b.transposed(matrix(inputs[2], written, conv.result))
+                dx = b.transposed(b("MatMul", weights, dy))
                 terms.append(placed(dx, read, conv.image))
     if op == "Conv2DBackpropFilter":
         joined = b("ConcatV2", terms, b.constant(0)) if len(terms) > 1 else terms[0]

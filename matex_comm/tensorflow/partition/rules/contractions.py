@@ -39,9 +39,9 @@ def _matmul(op: Op) -> Rule:
 
 def _with_rows_transposed(site: Site) -> list[Value]:
     """`x @ w.T` as `(w @ x.T).T`. Transposing the weights is work that fewer rows do not lessen."""
-    (x, w), order = site.inputs, site.b.constant([1, 0])
-    [product] = site.copy([w, site.b("Transpose", x, order)], transpose_b=False)
-    return [site.b("Transpose", product, order)]
+    x, w = site.inputs
+    [product] = site.copy([w, site.b.transposed(x)], transpose_b=False)
+    return [site.b.transposed(product)]
 
 
 @rule("Einsum", heavy=True)
