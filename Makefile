@@ -7,13 +7,16 @@ RELEASE ?= 2.22
 BUILD_INPUTS := pyproject.toml setup.py matex_comm.pth matex_comm/_core.pyx \
 	$(wildcard matex_comm/core/*.pxi)
 
-.PHONY: demo test test-gpu lint clean
+.PHONY: demo test test-all test-gpu lint clean
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -p no:benchmark
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -p no:benchmark -m 'not slow'
+
+test-all: lint
+	$(BIN)/python -m pytest -p no:benchmark
 
 # On the GPUs that there are. Two ranks share one, if need be.
 test-gpu:

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import sys
 import textwrap
 from pathlib import Path
@@ -36,6 +35,7 @@ def test_iallreduce_advances_without_the_caller(tmp_path):
     cases(["sums_advance_while_the_caller_is_busy"], "aa", tmp_path, MATEX_SHARED_MEMORY="0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", ["aa", "ab"])
 @pytest.mark.parametrize("case", ["a_huge_sum", "a_huge_broadcast", "a_huge_gather"])
 def test_tensors_past_two_gibibytes(case, hosts, tmp_path):
@@ -127,9 +127,8 @@ def test_events_on_one_track_of_the_timeline_never_overlap(tmp_path):
         assert track != other or begin + length <= following + 1e-3
 
 
+@pytest.mark.slow  # Its 40,000 meetings take minutes on cores that other tests are using.
 def test_split_weights_stay_right_when_the_script_keeps_every_block(tmp_path):
-    if os.environ.get("PYTEST_XDIST_WORKER"):
-        pytest.skip("its 40,000 meetings take minutes on cores that other tests are using")
     script = """
         import numpy as np, tensorflow as tf
         from matex_comm.tensorflow.partition import costs

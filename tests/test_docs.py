@@ -23,10 +23,12 @@ def commands():
     """All but those that install the project or run these tests."""
     blocks = (re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES)
     lines = (line.split("  #")[0].strip() for b in blocks for line in "".join(b).splitlines())
-    return sorted({line for line in lines if not line.startswith(("pip ", "make ", "tox "))})
+    for line in sorted({line for line in lines if not line.startswith(("pip ", "make ", "tox "))}):
+        has_own_tests = re.search(r"matex (doctor|verify)", line)
+        yield pytest.param(line, marks=[pytest.mark.slow] if has_own_tests else [])
 
 
-@pytest.mark.parametrize("command", commands())
+@pytest.mark.parametrize("command", list(commands()))
 def test_a_command_runs(command, tmp_path):
     (tmp_path / "package").mkdir()
     for script in ("train.py", "package/train.py"):

@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib.util
+import itertools
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,13 +19,18 @@ SETUPS = {
     "3 ranks": (3, {}),
     "2 hosts, Keras 2": (2, {"_MATEX_HOSTS": "a,b", "TF_USE_LEGACY_KERAS": "1"}),
 }
+# What depends least on the generation of Keras, or on the way between the ranks.
+SLOW = {("2 hosts, Keras 2", f"cases_{name}") for name in ("graphs", "inputs", "models", "xla")}
 
 
 def cases():
-    for program in sorted(PROGRAMS.glob("cases_*.py")):
+    for setup, program in itertools.product(SETUPS, sorted(PROGRAMS.glob("cases_*.py"))):
+        marks = [pytest.mark.slow] if (setup, program.stem) in SLOW else []
         for node in ast.parse(program.read_text()).body:
             if any("case" in ast.unparse(d) for d in getattr(node, "decorator_list", [])):
-                yield pytest.param(program, node.name, id=node.name)
+                yield pytest.param(
+                    setup, program, node.name, id=f"{setup}-{node.name}", marks=marks
+                )
 
 
 @pytest.fixture(scope="module")
@@ -74,8 +80,7 @@ def assert_same(got, want):
         assert all(phrase in " ".join(got["notices"]) for phrase in want["says"]), got["notices"]
 
 
-@pytest.mark.parametrize(("program", "name"), list(cases()))
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize(("setup", "program", "name"), list(cases()))
 def test_same_as_serial(outcomes, setup, program, name):
     results = outcomes(program, setup)
     if isinstance(results, AssertionError):
