@@ -6,6 +6,9 @@ TENSORFLOW ?= $(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu,tensorflow)
 RELEASE ?= 2.22
 BUILD_INPUTS := pyproject.toml setup.py matex_comm.pth matex_comm/_core.pyx \
 	$(wildcard matex_comm/core/*.pxi)
+# Without bytecode every rank compiles TensorFlow's sources again each time it starts. pip would
+# make it on one core. As for pip, a package's file that does not compile is no error.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' matex_comm $(VENV)/lib || true
 
 .PHONY: demo test test-all test-gpu lint clean
 
@@ -40,15 +43,15 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Without bytecode every rank compiles TensorFlow's sources again each time it starts.
 $(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --compile --editable '.[mpich]' \
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[mpich]' \
 		'$(TENSORFLOW)~=$(RELEASE).0' scikit-learn
-	$(BIN)/python -m compileall -q matex_comm
+	$(COMPILE)
 	touch $@
 
 # tf-keras asks for the full `tensorflow` package, which would overwrite the one that is there.
 $(VENV)/installed-for-tests: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --compile --editable '.[test,lint]'
-	$(BIN)/python -m pip install --quiet --compile --no-deps 'tf-keras~=$(RELEASE).0'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[test,lint]'
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps 'tf-keras~=$(RELEASE).0'
+	$(COMPILE)
 	touch $@

@@ -93,6 +93,7 @@ def test_doctor_passes_a_sound_installation(ranks, tmp_path):
     assert all(f"{name}=" in out for name in settings.definitions())
 
 
+@pytest.mark.slow
 def test_doctor_tries_the_collectives_inside_xla(tmp_path):
     out = run([*launcher(2), *MATEX, "doctor"], tmp_path).stdout
     [line] = [line for line in out.splitlines() if line.split()[1] == "XLA"]

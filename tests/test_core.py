@@ -19,6 +19,10 @@ EVERYDAY = [
 ]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def cases(names, hosts, folder, **env):
     command = [*launcher(len(hosts)), sys.executable, PROGRAM, *names]
     out = run(command, folder, {"_MATEX_HOSTS": ",".join(hosts), **env}).stdout
@@ -26,7 +30,9 @@ def cases(names, hosts, folder, **env):
     return out
 
 
-@pytest.mark.parametrize("hosts", ["a", "aa", "aaa", "aaaa", "ab", "abc", "aab", "abab"])
+@pytest.mark.parametrize(
+    "hosts", ["a", "aaa", "ab", "aab", *map(slow, ["aa", "aaaa", "abc", "abab"])]
+)
 def test_collectives_match_numpy(hosts, tmp_path):
     cases(EVERYDAY, hosts, tmp_path)
 
@@ -52,10 +58,10 @@ def test_compression_halves_the_bytes(kind, tmp_path):
     ("hosts", "mebibytes", "messages"),
     [
         ("a" * 8, 4, 1),
-        ("a" * 16, 4, 1),
+        slow("a" * 16, 4, 1),
         ("abcdefgh", 4, 5),
-        ("abcdefghijklmnop", 4, 5),
-        ("aaaabbbbccccdddd", 5, 2),
+        slow("abcdefghijklmnop", 4, 5),
+        slow("aaaabbbbccccdddd", 5, 2),
     ],
 )
 def test_traffic_of_a_rank_does_not_grow_with_ranks(hosts, mebibytes, messages, tmp_path):

@@ -104,6 +104,7 @@ def trained(on_mock):
     return json.loads(on_mock().stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "says"), [("nccl", "CUDA or NCCL gave error 1"), ("moved", "XLA moved a buffer")]
 )

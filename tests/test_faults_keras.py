@@ -31,6 +31,7 @@ def test_unlike_models(tmp_path):
     assert "float32[4, 6]" in report
 
 
+@pytest.mark.slow
 def test_restarts_at_other_rank_counts_and_alone_give_the_serial_result(tmp_path):
     _, [serial] = outcome(tmp_path / "serial", "uninterrupted", ranks=0)
 

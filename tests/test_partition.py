@@ -8,9 +8,10 @@ import pytest
 from launch import launcher, run
 
 PROGRAM = Path(__file__).parent / "programs" / "partition_checks.py"
+RANKS = [2, 3, pytest.param(5, marks=pytest.mark.slow)]
 
 
-@pytest.fixture(scope="module", params=[2, 3, 5], ids="{} ranks".format)
+@pytest.fixture(scope="module", params=RANKS, ids="{} ranks".format)
 def outcomes(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("partition")
     run([*launcher(request.param), sys.executable, PROGRAM, "outcomes"], folder, timeout=900)

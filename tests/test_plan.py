@@ -77,6 +77,7 @@ def test_it_names_layers_and_lines_and_leaves_only_the_plot(tmp_path):
     assert len(list(tmp_path.iterdir())) == 5
 
 
+@pytest.mark.slow
 def test_a_rehearsal_has_the_bytes_of_eager_and_tf1_steps(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(TWO_STYLES)

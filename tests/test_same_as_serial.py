@@ -19,13 +19,12 @@ SETUPS = {
     "3 ranks": (3, {}),
     "2 hosts, Keras 2": (2, {"_MATEX_HOSTS": "a,b", "TF_USE_LEGACY_KERAS": "1"}),
 }
-# What depends least on the generation of Keras, or on the way between the ranks.
-SLOW = {("2 hosts, Keras 2", f"cases_{name}") for name in ("graphs", "inputs", "models", "xla")}
 
 
 def cases():
     for setup, program in itertools.product(SETUPS, sorted(PROGRAMS.glob("cases_*.py"))):
-        marks = [pytest.mark.slow] if (setup, program.stem) in SLOW else []
+        is_quick = setup == "3 ranks" or program.stem == "cases_training"
+        marks = [] if is_quick else [pytest.mark.slow]
         for node in ast.parse(program.read_text()).body:
             if any("case" in ast.unparse(d) for d in getattr(node, "decorator_list", [])):
                 yield pytest.param(

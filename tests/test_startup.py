@@ -117,6 +117,7 @@ def test_a_child_of_a_rank_is_serial(tmp_path):
     assert done.stdout == "0\n" and "alone" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_library_that_imports_tensorflow_engages_then(tmp_path):
     """The one test here with the real TensorFlow. Asking whether it is installed does nothing."""
     write(

@@ -91,7 +91,14 @@ def one_row():
 
 def slow_rank():
     step = healthy()
-    return lambda: (step(), time.sleep(2 * PAUSE * (world.current().rank == 0)))
+
+    def dawdle():
+        began = time.monotonic()
+        step()
+        if world.current().rank == 0:
+            time.sleep(2 * PAUSE + min(time.monotonic() - began, 1))
+
+    return dawdle
 
 
 def healthy():
