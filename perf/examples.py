@@ -46,7 +46,8 @@ class Script:
         script, option = command.split()
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[: _CORES[contender]]))
         mpirun = shutil.which("mpirun", path=os.path.dirname(sys.executable)) or "mpirun"
-        launcher = [mpirun, "-n", "2"] * (contender == "two_ranks")
+        # The ranks' scheduling policy shortens the end of an epoch, so their rivals get it too.
+        launcher = [mpirun, "-n", "2"] if contender == "two_ranks" else ["chrt", "--batch", "0"]
         python = [sys.executable, "-u", str(_EXAMPLES / script), option, str(epochs)]
         folder.mkdir()
         self._log = folder / "log"

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from launch import launcher, run
+from launch import launcher, run, run_source
 
 from matex_comm.runtime.cores import is_default_binding, share_of
 
@@ -119,3 +119,17 @@ def test_open_mpis_default_binding_gives_way_to_the_jobs_cores(tmp_path):
 )
 def test_a_chosen_binding_is_told_from_the_default(command, env, default):
     assert is_default_binding(command.split(), env) == default
+
+
+def test_only_the_progress_thread_preempts_when_it_wakes(tmp_path):
+    script = """
+        import os, threading
+        import matex_comm
+
+        matex_comm.size()
+        [progress] = [each for each in threading.enumerate() if each.name == "matex-progress"]
+        print(os.sched_getscheduler(progress.native_id))
+        threading.Thread(target=lambda: print(os.sched_getscheduler(0))).start()
+    """
+    out = run_source(script, tmp_path / "run", 2, {"_MATEX_HOSTS": "a,b"}).stdout
+    assert out.split() == [str(os.SCHED_OTHER), str(os.SCHED_BATCH)]

@@ -197,6 +197,7 @@ def connect(launch: Launch) -> Connection:
             target=_core.make_progress, args=[pause_us], name="matex-progress", daemon=True
         )
         progress.start()
+    cores.wake_without_preempting()  # only now, as the progress thread must preempt
     ways = ["shared memory"] * (groups < everyone.size) + [library_name()] * (groups > 1)
     transport = " and ".join(ways)
     return Connection(ranks, everyone, host, share.used, share.crowded, transport, progress)

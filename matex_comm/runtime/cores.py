@@ -52,6 +52,18 @@ def take_share(everyone: Any, host: Any, launch: launcher.Launch) -> Share:
     return Share(count, min(count, threads), not share, serial)
 
 
+def wake_without_preempting() -> None:
+    """For this thread and those that it starts from now on.
+
+    An iterator of tf.data that ends wakes its tuning thread before it marks itself as ended. If
+    that thread takes the core at once, it goes back to sleep for up to as long as the epoch took,
+    and the script waits for it.
+    """
+    with contextlib.suppress(OSError):  # a sandbox may forbid it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def is_default_binding(command: list[str], environment: dict[str, str]) -> bool:
     """Whether a process is Open MPI's mpirun, started with no word on which cores to bind to."""
     parameters = [f"{n}={v}" for n, v in environment.items() if re.match(r"(OMPI|PRTE)_MCA_", n)]
