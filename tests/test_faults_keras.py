@@ -24,6 +24,7 @@ def test_evaluate_on_one_rank_works_alone_and_is_otherwise_named(tmp_path):
     assert "with matex_comm.alone():" in report
 
 
+@pytest.mark.slow
 def test_unlike_models(tmp_path):
     report = only_report(outcome(tmp_path, "other_model")[0])
     assert "The ranks disagree on weight 0 of their model" in report

@@ -8,7 +8,7 @@ import pytest
 from launch import launcher, run
 
 PROGRAM = Path(__file__).parent / "programs" / "partition_checks.py"
-RANKS = [2, 3, pytest.param(5, marks=pytest.mark.slow)]
+RANKS = [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (3, 5))]
 
 
 @pytest.fixture(scope="module", params=RANKS, ids="{} ranks".format)

@@ -69,6 +69,7 @@ def faulty(tmp_path_factory):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_raises_an_alarm_at_its_line(faulty, fault):
     details = {
@@ -81,10 +82,12 @@ def test_a_planted_fault_raises_an_alarm_at_its_line(faulty, fault):
     assert details.get(fault, "differs by") in line
 
 
+@pytest.mark.slow
 def test_a_fault_raises_no_alarm_at_later_lines(faulty):
     assert faulty.count("The runs part") == len(FAULTS)
 
 
+@pytest.mark.slow
 def test_data_from_the_clock_is_named_and_not_taken_for_a_fault(faulty):
     [doubt] = re.findall("Even two serial runs differ at .*", faulty)
     assert "'on_the_clock'" in doubt
