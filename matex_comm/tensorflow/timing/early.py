@@ -3,8 +3,12 @@
 It decides alone, so that no rank can fall out of step over it, and then stops watching.
 """
 
+import functools
+import timeit
 import traceback
 from collections import deque
+
+import numpy as np
 
 from matex_comm import _core
 from matex_comm.forecast import verdict
@@ -15,8 +19,7 @@ from matex_comm.tensorflow.timing import profile, steps, waits
 WATCH_SECONDS, PROFILE_SECONDS = 3.0, 0.5
 _WATCH_STEPS, _LONGEST_WATCH = 4, 60.0
 # A profile can cost a second. So a run that does a fair amount of arithmetic is watched for longer.
-_FAIR_RATE, _FAIR_WATCH = 3e9, 7  # multiply-adds a second on a core; times as long
-_PEAK = 1e11  # multiply-adds a second that a core hardly exceeds
+_FAIR_RATE, _FAIR_WATCH = 0.06, 7  # as a share of this rank's peak; times as long
 
 
 def begin() -> None:
@@ -32,6 +35,13 @@ def _harmless(watcher: steps.Watcher[None]) -> steps.Watcher[None]:
         log.info(traceback.format_exc())
 
 
+@functools.cache
+def _peak(threads: int) -> float:
+    """The multiply-adds a second of this rank's cores, on one large product."""
+    left, right = np.ones((256 * threads, 384), "float32"), np.ones((384, 384), "float32")
+    return left.size * len(right) / min(timeit.repeat(lambda: left @ right, number=1, repeat=5))
+
+
 def _judge(job: world.World) -> steps.Watcher[None]:
     yield
     counts: deque[dict[str, int]] = deque(maxlen=1)
@@ -40,7 +50,7 @@ def _judge(job: world.World) -> steps.Watcher[None]:
         return _core.statistics()[name] - counts[0][name]
 
     def rate(seconds: float) -> float:
-        return since("divided_arithmetic") / job.size / job.threads / seconds
+        return since("divided_arithmetic") / job.size / seconds / _peak(job.threads)
 
     def is_enough(moments: list[float]) -> bool:
         lasted = moments[-1] - moments[0]
@@ -64,7 +74,7 @@ def _judge(job: world.World) -> steps.Watcher[None]:
             log.notice(verdict.notice(costs, job, step))
         return
     # At this rate of arithmetic enough of a step must be divided work, and no profile is needed.
-    is_quick = rate(seconds) > verdict.POOR * _PEAK
+    is_quick = rate(seconds) > verdict.POOR
     if is_quick or (job.script_knows_rank and not divided):  # it may be each rank's own work
         return
     if steps.current().input_is_divided:  # a rank that waits is then loading
