@@ -18,12 +18,20 @@ PROGRAMS = Path(__file__).parent / "programs"
 SETUPS = {
     "3 ranks": (3, {}),
     "2 hosts, Keras 2": (2, {"_MATEX_HOSTS": "a,b", "TF_USE_LEGACY_KERAS": "1"}),
+    "3 ranks, 2 hosts": (3, {"_MATEX_HOSTS": "a,a,b"}),
 }
 
 
 def cases():
     for setup, program in itertools.product(SETUPS, sorted(PROGRAMS.glob("cases_*.py"))):
-        is_quick = setup == "3 ranks" or program.stem == "cases_training"
+        if program.stem == "cases_shards":
+            if setup == "3 ranks":  # only a job on several hosts has shards
+                continue
+            is_quick = setup == "3 ranks, 2 hosts"
+        elif setup == "3 ranks, 2 hosts" and program.stem != "cases_updates":
+            continue
+        else:
+            is_quick = setup == "3 ranks" or program.stem == "cases_training"
         marks = [] if is_quick else [pytest.mark.slow]
         for node in ast.parse(program.read_text()).body:
             if any("case" in ast.unparse(d) for d in getattr(node, "decorator_list", [])):

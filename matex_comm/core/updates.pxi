@@ -6,7 +6,7 @@
 # rank has a tensor in it.
 #
 # The gradient of a layer whose weights are split arrives as this rank's rows. Those are then its
-# part of the update.
+# part of the update. Between hosts its variables are such rows too, and nothing is shared.
 
 from posix.mman cimport MADV_REMOVE, madvise
 from posix.unistd cimport getpid
@@ -58,6 +58,7 @@ cdef extern from *:
 cdef enum:
     LOAD = 12
     STORE = 13
+    ALL_ROWS = 2  # the op's flag
     MAX_STEPS = 128
     STRIP = 128  # elements: all of a formula's intermediate values then stay in the nearest cache
     IDLE_UPDATES = 1024  # after which a free block's memory goes back to the system
@@ -95,6 +96,7 @@ cdef struct Pool:
     int process
 
 cdef Pool pool
+cdef const char* WRONG_SHAPE = "matex: a gradient or a variable does not have the shape declared for it"
 
 
 cdef int64_t meet_on_host(uint64_t signature, int64_t block) noexcept nogil:
@@ -252,7 +254,7 @@ cdef void update(void* context, Kernel* kernel, Tensor* program, Tensor* inputs,
     cdef Step* steps
     cdef Tensor like
     if size < 0:
-        refuse(context, "matex: a gradient or a variable does not have the shape declared for it")
+        refuse(context, WRONG_SHAPE)
         return
     enter(kernel.what)
     block = take_block(signature, round_up(size, PAGE))
@@ -285,6 +287,27 @@ cdef void update(void* context, Kernel* kernel, Tensor* program, Tensor* inputs,
     leave(0)
 
 
+cdef void update_rows(void* context, Tensor* program, Tensor* inputs, float** outputs) noexcept nogil:
+    cdef Formula* formula = <Formula*>program.data
+    cdef float[MAX_STEPS * STRIP + LINE] space
+    cdef int64_t i, size
+    cdef Step* steps
+    while formula < <Formula*>(program.data + bytes_from(program, 0)):
+        steps, size = <Step*>(formula + 1), bytes_from(&inputs[formula.like], 0)
+        for i in range(formula.size):
+            if steps[i].code == STORE:
+                outputs[steps[i].b] = <float*>new_output(context, steps[i].b, &inputs[formula.like])
+            elif steps[i].code == LOAD and inputs[steps[i].a].rank:
+                if bytes_from(&inputs[steps[i].a], 0) != size:
+                    refuse(context, WRONG_SHAPE)
+                    return
+        evaluate(
+            formula, inputs, outputs, 0, size // sizeof(float),
+            <float*>round_up(<intptr_t>&space[0], LINE),
+        )
+        formula = following(formula)
+
+
 cdef void update_kernel(void* state, void* context) noexcept nogil:
     """Input 1 is the program: formulas, each followed by its steps. `number` counts the outputs."""
     cdef int i, read = 0, count = tf.NumInputs(context) - 1
@@ -294,7 +317,9 @@ cdef void update_kernel(void* state, void* context) noexcept nogil:
         halt(NO_MEMORY, count * sizeof(Tensor))
     while read < count and read_input(context, read + 1, &tensors[read]):
         read += 1
-    if read == count:
+    if read == count and (<Kernel*>state).flag == ALL_ROWS:
+        update_rows(context, tensors, tensors + 1, outputs)
+    elif read == count:
         update(context, <Kernel*>state, tensors, tensors + 1, outputs)
     for i in range(read):
         tf.DeleteTensor(tensors[i].handle)

@@ -11,7 +11,7 @@ import warnings
 from typing import Any
 
 from matex_comm import __version__, _core
-from matex_comm.runtime import cores, launcher, log, settings, world
+from matex_comm.runtime import cores, launcher, log, settings, shards, world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.runtime.launcher import Launch
 
@@ -169,6 +169,7 @@ def connect(launch: Launch) -> Connection:
     gpus = tuple(path for path in sorted(glob.glob(_GPU_FILES)) if os.access(path, os.R_OK))
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     ranks.views = everyone.allgather(world.View(hosts[everyone.rank], listed, gpus))
+    ranks.shards = shards.Store(everyone.Dup())
     ranks.local_batches = chosen.batch == "local"
     facts = {settings.PREFIX + k.upper(): v for k, v in dataclasses.asdict(chosen).items()}
     ranks.require_same(

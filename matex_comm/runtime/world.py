@@ -41,6 +41,7 @@ class World:
     threads: int = 1  # the most that any rank computes on
     serial_cores: int = 0  # that the script would have alone on rank 0's host; 0 if not bound
     sharers: int = 1  # the fewest ranks that share any host's memory
+    shards: Any = None  # the `shards.Store`
     local_batches: bool = False
     script_knows_rank: bool = False
     patient: int = 0

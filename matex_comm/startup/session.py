@@ -31,7 +31,7 @@ class Session:
         self._relay = Relay()
         self._turns = Turns(self.link.control, watchdog)
         self._streams = Streams(self.link.control)
-        watchdog.chores += [self._relay.tick, self.link.keep_freed_memory]
+        watchdog.chores += [self._relay.tick, self.link.keep_freed_memory, ranks.shards.serve]
         self._ending.steps += [self._relay.switch_off, self._turns.close, self._streams.close]
         self._ending.steps.append(timeline.report_pinning)
         if chosen.timeline:
@@ -75,6 +75,10 @@ class Session:
     def stand_down(self, reason: str) -> None:
         global _session
         log.notice(f"standing aside, as this program {reason}.")
+        if self._keras_waiting is None:  # TensorFlow has been imported
+            from matex_comm import tensorflow
+
+            tensorflow.withdraw()
         self._relay.switch_off()
         self._turns.close()
         self._streams.close()

@@ -20,10 +20,18 @@ def install_keras(module: Any) -> None:
     hooks.install_keras(module)
 
 
+def withdraw() -> None:
+    """Leave every variable whole. A collective."""
+    from matex_comm.tensorflow.calls import shards
+
+    shards.close()
+
+
 def finish() -> None:
     from matex_comm.tensorflow import arithmetic, consistency
     from matex_comm.tensorflow.timing import steps
 
     steps.stop()
+    withdraw()
     consistency.report_repairs()
     arithmetic.report()

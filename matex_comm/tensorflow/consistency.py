@@ -11,6 +11,7 @@ import tensorflow as tf
 from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import context, ops, private
+from matex_comm.tensorflow.calls import shards
 from matex_comm.tensorflow.timing import waits
 
 LONGEST_INTERVAL = 256  # steps between checks of the weights
@@ -85,6 +86,7 @@ def check() -> None:
     report_repairs()
     if not world.current().numbers(began >= _affordable_at, what)[0]:
         return
+    mine = {number: v for number, v in mine.items() if not shards.is_stale(v)}  # have no copies
     if len(set(world.current().numbers(hash(tuple(mine)), what))) > 1:
         shared = set(mine).intersection(*world.current().allgather(list(mine), what))
         mine = {number: variable for number, variable in mine.items() if number in shared}

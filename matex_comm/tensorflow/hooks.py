@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from matex_comm.runtime import patching, world
 from matex_comm.tensorflow import consistency, context, devices, fitting, ops, private, seeds
-from matex_comm.tensorflow.calls import functions, pairs, sessions, unseen
+from matex_comm.tensorflow.calls import functions, pairs, sessions, shards, unseen
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import batch_norm, draws, runs
 from matex_comm.tensorflow.gradients import ordering
@@ -27,6 +27,8 @@ Row = tuple[Any, str, Callable[..., Any]]
 def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
     dataset, stateless = tf.data.Dataset, private.gen_stateless_random
     sliced = dict.fromkeys(["random_uniform", "random_standard_normal"], draws.draw_and_slice)
+    executes = ("TFE_Py_Execute", "TFE_Py_ExecuteCancelable", "TFE_Py_FastPathExecute")
+    job = world.current()
     return [
         (private.Strategy, "__init__", functools.partial(_new_strategy, stand_down)),
         (private.Context, "ensure_initialized", devices.before_first_op),
@@ -45,6 +47,8 @@ def _tensorflow(stand_down: Callable[[str], None]) -> list[Row]:
         (private.Function, "get_concrete_function", context.run_solo),
         (private.function_context, "make_function_context", context.trace_key),
         (private.ProfilerSession, "start", recording.make_way),
+        # Variables in shards, which only a job on several hosts has
+        *((private.pywrap, name, shards.execute) for name in executes if job.sharers < job.size),
         # Random numbers
         (private.random_seed, "get_seed", seeds.get_seed),
         (private.stateful_random, "non_deterministic_ints", seeds.shared_ints),

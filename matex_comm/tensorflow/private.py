@@ -63,9 +63,12 @@ _functions = _python(
 pywrap = _python(
     "pywrap_tfe",
     "TFE_ContextClearCaches",
+    "TFE_Py_Execute",
+    "TFE_Py_ExecuteCancelable",
     "TFE_Py_FastPathExecute",
     "TFE_Py_RegisterGradientFunction",
 )
+_execute = pywrap.TFE_Py_Execute  # as it is before we wrap it
 record = _python("eager.record", "stop_recording", "should_record_backprop", "record_operation")
 random_seed = _python("framework.random_seed", "get_seed")
 gen_random = _python(
@@ -99,8 +102,13 @@ Iterator = _python("data.ops.iterator_ops", "OwnedIterator._next_internal").Owne
 ResourceVariable = _variables.ResourceVariable
 BaseVariable = _python("ops.resource_variable_ops", "BaseResourceVariable").BaseResourceVariable
 _graphs = _python(
-    "framework.ops", "SymbolicTensor", "Graph.new_operations", "Operation._control_outputs"
+    "framework.ops",
+    "EagerTensor._numpy",
+    "SymbolicTensor",
+    "Graph.new_operations",
+    "Operation._control_outputs",
 )
+EagerTensor = _graphs.EagerTensor
 SymbolicTensor, control_outputs = _graphs.SymbolicTensor, _graphs.Operation._control_outputs.__get__
 name_of = _c_api.TF_OperationName  # of an op that has no Python object
 Session = _python("client.session", "BaseSession._do_run").BaseSession
@@ -133,6 +141,19 @@ def run_op(name: str, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any
         recorded = tuple(item for key in attributes for item in (key, op.get_attr(key)))
         _backprop.record_gradient(name, op.inputs, recorded, outputs)
     return op
+
+
+def unwatched(op: str, inputs: list[Any], dtype: Any) -> list[Any]:
+    """Read or assign a variable at once, unseen by tapes, traces and our own hooks."""
+    (handle, *values), number = inputs, dtype.as_datatype_enum
+    tensors = [handle, *(EagerTensor(value, handle.device, number) for value in values)]
+    context = _eager.context()._handle
+    return _execute(context, handle.device, op, tensors, ("dtype", number), int(not values))
+
+
+def view_of(tensor: Any) -> Any:
+    """An array on an eager tensor's own memory."""
+    return tensor._numpy()
 
 
 def set_gradient_callback(callback: Any) -> None:

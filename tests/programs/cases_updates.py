@@ -144,6 +144,19 @@ def several_updates_in_one_graph_and_in_another_order_on_each_rank():
     return steps(data(9, 70)), steps(data(9, 70)), first, second
 
 
+@case
+def python_within_a_step_reads_the_new_weights():
+    kernel = tf.Variable(data(523, 530) / 20)
+
+    @tf.function
+    def step(x):
+        [gradient] = tf.gradients(tf.reduce_mean(tf.tanh(x @ kernel) ** 2), kernel)
+        with tf.control_dependencies([kernel.assign_sub(50 * gradient).read_value()]):
+            return tf.py_function(lambda: kernel[0], [], tf.float32)
+
+    return step(data(7, 523)), step(data(7, 523)), kernel
+
+
 def sent_by(function):
     before = _core.statistics()["bytes_sent"]
     return function(), _core.statistics()["bytes_sent"] - before
@@ -151,16 +164,28 @@ def sent_by(function):
 
 @case(divided=0.6, rtol=1e-3)
 def wide_layers_send_no_gradient_once_fit_has_shown_its_batch():
-    """On one host their weights are split, and between hosts their activations travel."""
-    ranks = world.current()
     stack = [layers.Dense(601, "tanh"), layers.Dense(515, "tanh")]
     model, x = around(*stack, layers.Dense(520, "tanh", kernel_regularizer="l2")), data(34, 6)
     optimizer = optimizers.AdamW(1e-3, epsilon=1e-3, global_clipnorm=0.5)
-    with mock.patch.object(ranks, "byte_seconds", 8e-9 * (ranks.sharers < ranks.size)):
-        result = fit(model, x, x[:, :2], "mse", optimizer, epochs=1)  # the last batch has one row
+    result = fit(model, x, x[:, :2], "mse", optimizer, epochs=1)  # the last batch has one row
     history, sent = sent_by(lambda: model.fit(x, x[:, :2], batch_size=11, verbose=0).history)
     assert sent < 4 * 515 * 520
     return result, history, state(model, optimizer)
+
+
+@case(divided=0.3)
+def on_a_slow_link_activations_travel_for_a_gradient_that_is_only_returned():
+    kernel, ranks = tf.Variable(data(523, 530) / 20), world.current()
+
+    @tf.function
+    def gradient_of(x):
+        return tf.gradients(tf.reduce_sum(tf.tanh(x @ kernel)), kernel)
+
+    with mock.patch.object(ranks, "byte_seconds", 8e-9):
+        gradient_of(data(6, 523))
+    gradient, sent = sent_by(lambda: gradient_of(data(6, 523)))
+    assert sent < 523 * 530
+    return gradient
 
 
 @case(divided=0.6, rtol=1e-3)

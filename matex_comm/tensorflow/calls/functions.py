@@ -1,7 +1,7 @@
 """A `tf.function`, divided as it is called. The script's own stays the serial one, for export."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,9 @@ import tensorflow as tf
 from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.tensorflow import consistency, context, private, xla
-from matex_comm.tensorflow.calls import pairs, plans
+from matex_comm.tensorflow.calls import pairs, plans, shards
 from matex_comm.tensorflow.context import state
-from matex_comm.tensorflow.graphs import reading, writing
+from matex_comm.tensorflow.graphs import reading
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.inputs import windows
 from matex_comm.tensorflow.partition import rules
@@ -30,8 +30,10 @@ class _Record:
     is_worth_it: bool
     models: list[Any]  # weak references to the Keras layers that it calls
     unranked: list[int]  # the arguments whose rank is known only at the call
-    # By those ranks, and by the places of a batch whose rows have yet to arrive.
-    divided: dict[tuple[tuple[int, ...], ...], Divided | None] = field(default_factory=dict)
+    handles: list[int]  # the arguments that are resources
+    # By those ranks, by the places of a batch whose rows have yet to arrive, and by the number of
+    # distinct handles.
+    divided: dict[Hashable, Divided | None] = field(default_factory=dict)
 
 
 @dataclass
@@ -84,7 +86,8 @@ def _divided(function: Any, args: tuple[Tensor, ...]) -> Divided | None:
     # A script that knows its rank may use other functions for work of that rank's own.
     if not record.is_worth_it or (world.current().script_knows_rank and not record.models):
         return None
-    key = tuple(args[place].shape.rank for place in record.unranked), windows.places_in(args)
+    ranks = tuple(args[place].shape.rank for place in record.unranked)
+    key = ranks, windows.places_in(args), len({id(args[place]) for place in record.handles})
     if key not in record.divided:
         for model in filter(None, (reference() for reference in record.models)):
             consistency.adopt(model)
@@ -112,6 +115,7 @@ def _survey(function: Any) -> _Record:
         is_worth_it=not ops.isdisjoint(rules.HEAVY) and ops.isdisjoint(_ON_ROWS),
         models=[layer for trace in library.traces() if trace for layer in _layers.get(trace, ())],
         unranked=[place for place, tensor in enumerate(inputs) if tensor.shape.rank is None],
+        handles=[place for place, tensor in enumerate(inputs) if tensor.dtype == tf.resource],
     )
 
 
@@ -138,7 +142,7 @@ def _divide(
         return None
     if not pair and (places := windows.places_in(args)):
         return windows.Function(plan.graph, places)
-    divided = pair.part(plan) if pair else writing.Registered(plan.graph)
+    divided = pair.part(plan) if pair else shards.registered(plan.graph)
     # A second plan would have new kernels, whose streams of random numbers start over.
     return _Provisional(divided) if plan.wants_rows and not library.has_streams() else divided
 

@@ -14,6 +14,7 @@ AttrValue = tf.compat.v1.AttrValue
 Attributes = Mapping[str, Any]  # of AttrValue
 StaticShape = tuple[int | None, ...] | None
 ARGUMENT = "_Arg"
+SHARD = "_shard"  # on an argument that is this rank's rows of a variable: their type
 # The attributes that name the bodies of each op that we go into.
 BODIES = {
     **dict.fromkeys(["While", "StatelessWhile"], ("cond", "body")),
@@ -103,6 +104,10 @@ class Graph:
             yield node
             for body in node.bodies:
                 yield from body.walk()
+
+    def calls_python(self) -> bool:
+        """Such a call may use any variable, with no edge to show it."""
+        return any("PyFunc" in node.op for node in self.walk())
 
     def graphs(self) -> list["Graph"]:
         return [self, *(body for node in self.walk() for body in node.bodies)]

@@ -15,6 +15,7 @@ from matex_comm.tensorflow.graphs import reading
 from matex_comm.tensorflow.graphs.ir import ARGUMENT, Builder, Graph, Node, StaticShape, Value
 
 UPDATE = "MatexUpdate"
+SOME_ROWS, ALL_ROWS = 1, 2  # its flag, where some or all of its tensors are this rank's rows
 _CODES = {name: code for code, name in enumerate(_core.FORMULA_STEPS)}
 _CODES["Add"] = _CODES["AddV2"]
 _READ, _ASSIGN = "ReadVariableOp", "AssignVariableOp"
@@ -23,12 +24,13 @@ _SMALLEST = 1 << 12  # elements: a smaller variable is not worth a meeting of th
 _BATCH_ELEMENTS = 1 << 21  # of the formulas in one op
 
 
-def fuse(top: Graph) -> None:
-    for graph in top.graphs():
+def fuse(top: Graph, apart: float = math.inf) -> None:
+    """A formula on `apart` elements or more gets an op to itself."""
+    for graph in () if top.calls_python() else top.graphs():
         if assigns := _assign_once(graph):
             b, changes = Builder(graph), dict[Value, Value]()
             readers = graph.readers()
-            for formulas in list(_batches(_formulas(graph, assigns))):
+            for formulas in list(_batches(_formulas(graph, assigns), apart)):
                 changes |= _write(b, formulas, readers)
             # Last, so that the order of all other ops stays that of the script.
             graph.nodes = [node for node in graph.nodes if node not in assigns] + list(assigns)
@@ -132,10 +134,15 @@ def _formulas(graph: Graph, assigns: dict[Node, None]) -> Iterator[tuple[int, li
             yield stages[nodes[0]], sorted(nodes, key=places.__getitem__)
 
 
-def _batches(formulas: Iterator[tuple[int, list[Node]]]) -> Iterator[list[list[Node]]]:
+def _batches(
+    formulas: Iterator[tuple[int, list[Node]]], apart: float
+) -> Iterator[list[list[Node]]]:
     """The last variables come first, as their gradients do."""
     filling: dict[int, list[list[Node]]] = defaultdict(list)
     for stage, nodes in formulas:
+        if _count(nodes) >= apart:
+            yield [nodes]
+            continue
         filling[stage].append(nodes)
         if sum(map(_count, filling[stage])) >= _BATCH_ELEMENTS:
             yield filling.pop(stage)

@@ -44,8 +44,9 @@ def write_function(graph: Graph, definitions: list[Any]) -> str:
     names = unique_names(graph.args + graph.nodes)
     for place, node in enumerate(graph.args):
         arg = signature.input_arg.add()
-        # What TensorFlow noted of a list is the shape of its whole items.
-        if place < len(template.signature.input_arg) and node.outputs[0].dtype != tf.variant:
+        # What TensorFlow noted of a list or a variable is the shape of its whole contents.
+        is_whole = node.outputs[0].dtype != tf.variant and ir.SHARD not in node.attrs
+        if place < len(template.signature.input_arg) and is_whole:
             arg.CopyFrom(template.signature.input_arg[place])
             if place in template.arg_attr:
                 definition.arg_attr[place].CopyFrom(template.arg_attr[place])

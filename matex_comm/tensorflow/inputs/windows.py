@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from matex_comm.runtime import connection, world
 from matex_comm.runtime.errors import MatexError
+from matex_comm.tensorflow.calls import shards
 from matex_comm.tensorflow.graphs import ir, writing
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.inputs import exchange
@@ -103,7 +104,7 @@ class Function:
             node.op, node.inputs = "Identity", [*graph.args[-1].outputs]
             node.attrs = {"T": node.attrs["T"]}
         graph.tidy()
-        self._graph = writing.Registered(graph)
+        self._graph = shards.registered(graph)
 
     def __call__(self, args: list[Tensor]) -> list[Tensor]:
         args = completed(args, self._whole)

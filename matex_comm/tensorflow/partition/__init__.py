@@ -1,17 +1,19 @@
 """The partitioner: from a finished graph to the graph that one rank runs in its place.
 
-Both have the same whole arguments, outputs and effects. It is a pure function, with no MPI in it.
+Both have the same whole arguments, outputs and effects, but for the variables marked as shards. It
+is a pure function, with no MPI in it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from matex_comm.tensorflow.graphs import ir, lowering, reading, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
-from matex_comm.tensorflow.partition import agreement
+from matex_comm.tensorflow.partition import agreement, variables
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
-from matex_comm.tensorflow.partition.costs import Prices
+from matex_comm.tensorflow.partition.costs import WIDE, Prices
 from matex_comm.tensorflow.partition.emission import programs
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
 from matex_comm.tensorflow.partition.emission.traffic import Job
@@ -45,7 +47,9 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
     inner = [_program(node.bodies.pop(), ranks) for node in sources]
     for number, node in enumerate(sources):
         node.set(_number=number)
-    plan, _ = _divide(graph, graph.args, ranks, identities)
+    is_plain = bool(graph.template) and len(set(identities)) == len(identities)
+    may_shard = is_plain and not (ranks.on_one_host or ranks.on_gpu)
+    plan, _ = _divide(graph, graph.args, ranks, identities, may_shard)
     for caller in plan.graph.graphs():
         for node in [node for node in caller.nodes if node.op == reading.PROGRAM]:
             programs.call(caller, node, inner[node.attr("_number")].graph)
@@ -55,26 +59,28 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
 
 def _program(graph: Graph, ranks: Ranks) -> Plan:
     """Its caller compares its data. If it cannot be one program, XLA takes each run of its ops."""
-    plan, planner = _divide(graph, [], ranks, ())
+    plan, planner = _divide(graph, [], ranks, (), may_shard=False)
     if programs.has_fixed_sizes(graph, planner) and programs.can_compile(plan.graph):
         programs.compile_whole(plan.graph)
     return plan
 
 
 def _divide(
-    graph: Graph, data: list[Node], ranks: Ranks, identities: Sequence[int]
+    graph: Graph, data: list[Node], ranks: Ranks, identities: Sequence[int], may_shard: bool
 ) -> tuple[Plan, Planner]:
     lowering.lower(graph)
     if ranks.on_gpu:
         rounding.restate_scatters(graph)
     elif ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
-        updates.fuse(graph)
+        updates.fuse(graph, WIDE if may_shard else math.inf)
     containers = Containers(graph)
     held = ir.conditional(graph.nodes)
     agreement.compare_data(graph, data, containers, held)
     shares_updates = ranks.on_one_host and any(node.op == updates.UPDATE for node in graph.walk())
-    prices = Prices(ranks.byte_cost, shares_updates, ranks.rows)
-    planner = Planner(graph, Analysis(graph, containers, held), ranks.size, prices)
+    analysis = Analysis(graph, containers, held)
+    shardable = variables.shardable(graph, analysis) if may_shard else ()
+    prices = Prices(ranks.byte_cost, shares_updates, shardable, ranks.rows)
+    planner = Planner(graph, analysis, ranks.size, prices)
     job = Job(planner, ranks.rank, ranks.bucket_bytes, ranks.overlap, ranks.on_gpu)
     emitter = Emitter(job, graph, {})
     divided = emitter.emit([WHOLE] * len(graph.outputs))

@@ -54,6 +54,9 @@ class Analysis:
     def size(self, value: Value) -> int:
         return dims.estimate(self.shape(value))
 
+    def symbols(self) -> list[Symbol]:
+        return list(self._symbols.values())
+
     def outermost(self, contents: Contents) -> Scope:
         """The scope within which such a container lives and dies."""
         chains = [self.scopes[graph].chain for graph in contents.graphs]

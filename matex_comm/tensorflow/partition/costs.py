@@ -1,26 +1,29 @@
 """What to do with a layer whose weights far outweigh its activations.
 
-Dividing its rows leaves each rank all the weights to read, and a whole gradient to send. On one
-host the ranks divide the weights instead, and between hosts they send the activations.
+Dividing its rows leaves each rank all the weights to read, and a whole gradient to send. The ranks
+divide the weights instead. Between hosts that takes a variable which can stay in shards; for any
+other they may send the activations.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from matex_comm.tensorflow.graphs.ir import Value
-from matex_comm.tensorflow.partition import dims
+from matex_comm.tensorflow.partition import dims, variables
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.dims import Dim
 
-_WIDE = 1 << 18  # elements: a smaller matrix stays in the cache, and is not worth two meetings
+WIDE = 1 << 18  # elements: a smaller matrix stays in the cache, and is not worth two meetings
 # Passes over a layer's weights that a split of them saves, and over its activations that it adds,
 # besides one for each rank.
 _SAVED_PASSES, _ADDED_PASSES = 3, 14
+_BLOCKING = 2  # a byte that the step waits for costs as much as this many behind backprop
 
 
 class Prices(NamedTuple):
     byte_cost: float = 0  # multiply-adds in the time that a sum between hosts takes for each byte
     shares_updates: bool = False  # each rank updates its rows of a variable for all the others
+    shardable: Collection[Value] = ()  # the variables that may stay in shards, by handle
     rows: int | None = None  # of the data that the graph has been seen to get
 
 
@@ -39,12 +42,18 @@ class Costs:
     def splits_weights(self, x: Value, weights: Value, rows: Dim) -> bool:
         shape = self._analysis.shape(weights)
         is_fixed = all(isinstance(length, int) for length in shape)
-        if not (self._prices.shares_updates and is_fixed and self._is_wide(weights)):
+        may_split = (
+            self._prices.shares_updates or variables.handle_of(weights) in self._prices.shardable
+        )
+        if not (may_split and is_fixed and self._is_wide(weights)):
             return False
         likely = None if self._analysis.facts[x].weight else self._likely([rows], weights)
-        return (
-            likely is not None and _SAVED_PASSES * shape[0] > (self._size + _ADDED_PASSES) * likely
-        )
+        if likely is None:
+            return False
+        if self._prices.shares_updates:
+            return _SAVED_PASSES * shape[0] > (self._size + _ADDED_PASSES) * likely
+        # The input and both gradients are gathered, at half a sum's cost, and the output is summed.
+        return shape[0] * shape[1] > _BLOCKING * likely * (shape[0] + 1.5 * shape[1])
 
     def sends_activations(self, gradient: Value, parts: list[Value], work: Dim) -> bool:
         """Whether that is quicker, though every rank then computes the whole gradient."""
@@ -65,7 +74,7 @@ class Costs:
         return (rows or dims.estimate([total])) / self._size
 
     def _is_wide(self, value: Value) -> bool:
-        return self._analysis.size(value) >= _WIDE
+        return self._analysis.size(value) >= WIDE
 
     def _likely(self, lengths: Iterable[Dim], asking: Value | None) -> int | None:
         """Their product, if all that is unknown is the rows of the data."""

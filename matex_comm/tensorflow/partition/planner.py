@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 
 from matex_comm.tensorflow.graphs import ir, updates
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
-from matex_comm.tensorflow.partition import dims
+from matex_comm.tensorflow.partition import dims, variables
 from matex_comm.tensorflow.partition.analysis import Analysis, origin
 from matex_comm.tensorflow.partition.containers import Access, Contents
 from matex_comm.tensorflow.partition.costs import Costs, Prices
@@ -41,8 +41,10 @@ class Planner:
         self._sliced: dict[tuple[Value, int], Span] = {}
         self._features: dict[Value, Span] = {}  # inputs of layers whose weights are split
         self._by_features: set[Value] = set()  # the gradients of those inputs
+        self._prices = prices
+        self.shards: dict[Value, Split] = {}  # the variables that stay split, by handle
         self._changed = True
-        while self._changed:  # a container is cut once, by its first cut item
+        while self._changed:  # a container or a variable is cut once, by its first cut value
             self._changed = False
             self._forward(top, wholes(top.args))
         self._first = {symbol.value.node for symbol in self._early_symbols()}
@@ -80,6 +82,8 @@ class Planner:
                 step = self._container(node, *opened)
             elif node.op == updates.UPDATE:
                 step = self._update(node)
+            elif node.inputs and node.inputs[0] in self._prices.shardable:
+                step = self._access(node)
             elif node.op in MEASURES:
                 step = Step([None] * len(node.inputs), [WHOLE] * len(node.outputs))
             else:
@@ -160,17 +164,35 @@ class Planner:
             self._by_features.add(node.outputs[0])
         return self._along(node, rule, right[0], span)
 
+    def _as_weights(self, value: Value) -> Split | None:
+        """Its placement, if it is split as the weights of such a layer are."""
+        cut = self.placements[value]
+        if not (isinstance(cut, Split) and cut.axis == 0 and cut.span in self._features.values()):
+            return None
+        return cut if self.analysis.shape(value)[0] == cut.span.total else None
+
     def _update(self, node: Node) -> Step | None:
-        """It takes such a gradient as it lies."""
-        wants = wholes(node.inputs)
-        for place, value in enumerate(node.inputs):
-            placement = self.placements[value]
-            if isinstance(placement, Split) and placement.span in self._features.values():
-                is_rows = (
-                    placement.axis == 0 and self.analysis.shape(value)[0] == placement.span.total
-                )
-                wants[place] = placement if is_rows else WHOLE
-        return Step(list(wants), wholes(node.outputs)) if set(wants) != {WHOLE} else None
+        """It takes such a gradient as it lies. On one host the ranks then share its results."""
+        cuts = list(map(self._as_weights, node.inputs))
+        if not (cut := next(filter(None, cuts), None)):
+            return None
+        if self._prices.shares_updates:
+            return Step([each or WHOLE for each in cuts], wholes(node.outputs))
+        shapes = list(map(self.analysis.shape, node.inputs[2:]))
+        if len(set(filter(None, shapes))) > 1 or None in shapes:
+            return None
+        wants: list[Placement | None] = [WHOLE, WHOLE, *(cut if s else WHOLE for s in shapes)]
+        return Step(wants, [cut] * len(node.outputs), cut.span)
+
+    def _access(self, node: Node) -> Step | None:
+        """A variable that is written in such rows stays in them."""
+        handle = node.inputs[0]
+        written = node.op in variables.WRITES and self._as_weights(node.inputs[1])
+        if written and handle not in self.shards:
+            self.shards[handle], self._changed = written, True
+        if not (cut := self.shards.get(handle)):
+            return None
+        return Step([WHOLE], [cut]) if node.op == variables.READ else Step([WHOLE, cut], [])
 
     def _sends_activations(self, node: Node, step: Step) -> bool:
         rule, shapes = self.analysis.rules.get(node), [*map(self.analysis.shape, node.outputs)]

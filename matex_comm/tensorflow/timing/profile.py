@@ -31,7 +31,6 @@ _LABELS = {
     Kind.INPUT: "input",
     Kind.LOADING: "input",
     Kind.WAIT: "collectives",
-    Kind.UPDATE: OPTIMIZER,
 }
 # Of all that runs at one moment, the first of these levels has the time, with the pipeline.
 _KNOWN, _VAGUE, _WAITING, _CALL, _PIPELINE = range(5)
@@ -94,8 +93,9 @@ class Profile:
         else:
             label = _LABELS.get(kind or Kind.WHOLE, "other ops")
             place = found.get((call.source, op)) or Place(label, "")
-            if kind is Kind.UPDATE:
-                place = next((p for p in found.values() if p.label == label), place)
+            if op == updates.UPDATE:
+                lines = (each.line for each in found.values() if each.label == OPTIMIZER)
+                place = Place(OPTIMIZER, next(lines, ""))
             share = call.divided / call.arithmetic if call.arithmetic else 0
             if kind is None:
                 yield Kind.DIVIDED, place, share
@@ -134,7 +134,9 @@ class Profile:
         elif not op:
             return
         elif title == updates.UPDATE:
-            yield begin, end, _KNOWN, _Work(Kind.UPDATE, call)
+            origin = self._watch.atlas.origin(op)
+            is_own = origin and origin.divided  # on this rank's shards
+            yield begin, end, _KNOWN, _Work(Kind.DIVIDED if is_own else Kind.UPDATE, call, title)
         elif title in _HAND_OVER and self._watch.input_is_divided:  # it loads its own meanwhile
             yield begin, end, _WAITING, self._input
         elif title.startswith("Matex"):

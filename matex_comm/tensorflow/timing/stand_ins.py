@@ -6,9 +6,10 @@ get the shapes and the magnitudes of all ranks' together. Their values mean noth
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from matex_comm.runtime import patching
+from matex_comm.runtime import patching, shards
 from matex_comm.tensorflow import context, ops, partition, xla
 from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
@@ -17,8 +18,14 @@ from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 def install() -> None:
     patching.wrap(partition, "partition", _partition)
     patching.replace(xla, "transport", lambda: None)  # no stand-in fits inside an XLA program
+    patching.replace(shards.Store, "read", _repeated_rows)
     patching.wrap(ops, "gather", _eager_gather)
     patching.wrap(tf.data.Dataset, "__iter__", context.run_solo)  # the model divides the input
+
+
+def _repeated_rows(store: shards.Store, key: int, version: int, total: int) -> np.ndarray:
+    mine = store.own(key, version)
+    return np.resize(mine, (total, *mine.shape[1:]))
 
 
 def _partition(original: Any, *args: Any, **kwargs: Any) -> partition.Plan:
@@ -36,7 +43,7 @@ def _rewrite(graph: Graph, plan: partition.Plan) -> None:
         node.inputs = [changes.get(value, value) for value in node.inputs]
         if node.op in _STAND_INS:
             changes.update(zip(node.outputs, _STAND_INS[node.op](b, node)))
-        elif node.op == updates.UPDATE:
+        elif node.op == updates.UPDATE and node.attr("flag") != updates.ALL_ROWS:
             _update(b, node, plan)
         else:
             b.add(node)

@@ -2,13 +2,14 @@
 
 import tensorflow as tf
 
-from matex_comm.tensorflow.graphs import ir
+from matex_comm.tensorflow.graphs import ir, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition.placements import Placement, Split
 
 
 def communicates(node: Node) -> bool:
     ours = node.op.startswith("Matex") and node.op != "MatexCount"
+    ours = ours and not (node.op == updates.UPDATE and node.attr("flag") == updates.ALL_ROWS)
     return ours or any(communicates(inner) for body in node.bodies for inner in body.nodes)
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from matex_comm.tensorflow.graphs import rounding, updates
+from matex_comm.tensorflow.graphs import ir, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
-from matex_comm.tensorflow.partition import dims
+from matex_comm.tensorflow.partition import dims, variables
 from matex_comm.tensorflow.partition.dims import Scope, Symbol
 from matex_comm.tensorflow.partition.emission import bodies, taps
 from matex_comm.tensorflow.partition.emission.meetings import Lanes
@@ -47,7 +47,7 @@ class Emitter:
         self._lanes = Lanes(self._b)
         self._made: dict[tuple[Value, Placement], Value] = {}
         self._ends: dict[Node, list[Node]] = {}  # what a control edge from each op now comes from
-        self._shares: dict[Span, Share] = {}
+        self._shares: dict[tuple[Span, bool], Share] = {}
         self._lengths: dict[Symbol, Value] = {}
         self._local_shapes: dict[tuple[Value, Split], Value] = {}
         self.splits: dict[int, tuple[int, Value]] = {}  # for LATER's inputs: the axis and the span
@@ -96,13 +96,13 @@ class Emitter:
             )
         return self._made[value, want]
 
-    def _share(self, span: Span) -> Share:
+    def _share(self, span: Span, opposite: bool = False) -> Share:
         home = self._emitters.get(span.home, self)
-        if span not in home._shares:
-            home._shares[span] = Share(
-                span, home._b, self._length, self._job.rank, self._planner.size
+        if (span, opposite) not in home._shares:
+            home._shares[span, opposite] = Share(
+                span, home._b, self._length, self._job.rank, self._planner.size, opposite
             )
-        return home._shares[span]
+        return home._shares[span, opposite]
 
     def _length(self, symbol: Symbol) -> Value:
         """No symbol stands for an axis that is cut, so a part has the whole's length there."""
@@ -121,6 +121,12 @@ class Emitter:
             return outputs, [value.node for value in outputs]
         if step and flow_of(node):
             made = self._nested(node, step, inputs)
+            outputs, ends = made.outputs, [made]
+        elif step and node.inputs and node.inputs[0] in self._planner.shards:
+            outputs, ends = self._access(node, inputs)
+        elif step and node.op == updates.UPDATE:
+            made = self._b.copy(node, inputs)
+            made.set(flag=updates.ALL_ROWS if step.span else updates.SOME_ROWS)
             outputs, ends = made.outputs, [made]
         elif step and step.span and not rule:
             outputs = self._container(node, inputs)
@@ -146,8 +152,6 @@ class Emitter:
             ends = list({value.node: None for value in outputs})
         else:
             made = self._b.copy(node, inputs)
-            if step and node.op == updates.UPDATE:
-                made.set(flag=1)  # some inputs are this rank's rows
             outputs, ends = made.outputs, [made]
         if self._job.on_gpu and not step and node not in self._analysis.held:
             outputs = self._rank_0s(node, outputs)
@@ -159,6 +163,19 @@ class Emitter:
         if node.op != LATER and bodies.communicates(ends[0]) and not rule:
             self._lanes.join(ends[0])
         return outputs, ends
+
+    def _access(self, node: Node, inputs: list[Value]) -> tuple[list[Value], list[Node]]:
+        """A shard is this rank's rows even while their span is off, and ops take the whole."""
+        value = variables.value_of(node)
+        inputs[0].node.set(**{ir.SHARD: value.dtype})
+        off = self._share(self._planner.shards[node.inputs[0]].span, opposite=True)
+        if node.op in variables.WRITES and not off.is_static:
+            inputs[1] = off.slice(self._b, inputs[1], 0, self._analysis.shape(value))
+        made = self._b.copy(node, inputs)
+        self._job.sent.append(value)
+        if node.op == variables.READ and not off.is_static:
+            return [self._lanes.gather(off, made.outputs[0], node.name)], [made]
+        return made.outputs, [made]
 
     def _as_taps(self, node: Node, step: Step | None) -> taps.Convolution | None:
         if not (step and step.span) or self._job.on_gpu:

@@ -43,8 +43,15 @@ class Share:
     tensor or a shape, whatever the sizes are."""
 
     def __init__(
-        self, span: Span, b: Builder, length: Callable[[Symbol], Value], rank: int, size: int
+        self,
+        span: Span,
+        b: Builder,
+        length: Callable[[Symbol], Value],
+        rank: int,
+        size: int,
+        opposite: bool = False,
     ) -> None:
+        """The `opposite` of a share is on just when the span is off."""
         do = functools.partial(compute, b)
 
         def measure(dim: Dim) -> Number:
@@ -58,6 +65,7 @@ class Share:
         for scope in span.home.chain:
             for symbol, assumed in scope.guards:
                 on = do("Mul", on, do("Equal", length(symbol), measure(assumed)))
+        on = do("Sub", 1, on) if opposite else on
         parts, place = do("AddV2", do("Mul", on, size - 1), 1), do("Mul", on, rank)
         each, spare = do("Div", total, parts), do("FloorMod", total, parts)
         mine = do("AddV2", each, do("Less", place, spare))

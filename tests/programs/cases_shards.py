@@ -1,0 +1,262 @@
+"""Wide layers between hosts, whose weights and optimizer state stay in shards from step to step."""
+
+import inspect
+import multiprocessing
+import signal
+import threading
+import time
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+from harness import KERAS_3, around, case, data, fit, keras, layers, main
+
+import matex_comm
+from matex_comm import _core
+from matex_comm.runtime import world
+from matex_comm.tensorflow import consistency
+from matex_comm.tensorflow.calls import shards
+
+optimizers = keras.optimizers
+ROWS, COLUMNS = 523, 530
+
+
+def assert_sharded(*variables):
+    stale = [shards.is_stale(v) for v in consistency.variables_among(variables)]
+    assert all(stale) or world.current().size == 1, stale
+
+
+def trainer(dtype="float32"):
+    kernel = tf.Variable((data(ROWS, COLUMNS) / 20).astype(dtype))
+    velocity = tf.Variable(tf.zeros_like(kernel))
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.tanh(tf.cast(x, dtype) @ kernel) ** 2)
+        kernel.assign_sub(velocity.assign(0.9 * velocity + 50 * tape.gradient(loss, kernel)))
+        return loss
+
+    return kernel, velocity, lambda: step(data(7, ROWS))
+
+
+def everyones(value):
+    return world.current().allgather(value, "a test")
+
+
+@case(divided=0.6, rtol=1e-3)
+def no_weights_or_gradients_travel_until_the_script_reads_them():
+    results = []
+    for dtype in ("float32", "float64"):  # the core fuses only the first
+        kernel, velocity, step = trainer(dtype)
+        step()
+        before = _core.statistics()["bytes_sent"]
+        with mock.patch.object(world.current(), "shards", wraps=world.current().shards) as store:
+            losses = [step() for _ in range(4)]
+        assert not store.read.called and _core.statistics()["bytes_sent"] - before < ROWS * COLUMNS
+        assert_sharded(kernel, velocity)
+        results += [losses, kernel, velocity]
+    return results
+
+
+def train_with(optimizer):
+    kernel = (keras.Variable if KERAS_3 else tf.Variable)(data(ROWS, COLUMNS) / 20)
+    optimizer.build([kernel])
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.tanh(x @ kernel) ** 2)
+        optimizer.apply_gradients([(tape.gradient(loss, kernel), kernel)])
+
+    for _ in range(3):
+        step(data(7, ROWS))
+    return kernel
+
+
+@case(divided=0.1, rtol=2e-3)
+def every_optimizer_on_shards():
+    results, sharded = {}, set()
+    for name, kind in sorted(vars(optimizers).items()):
+        is_optimizer = inspect.isclass(kind) and issubclass(kind, optimizers.Optimizer)
+        if not is_optimizer or "Optimizer" in name:
+            continue
+        # Where a gradient is next to zero, rounding would decide the sign of a whole step.
+        options = {"epsilon": 1e-3} if "epsilon" in inspect.signature(kind).parameters else {}
+        optimizer = kind(**options, **({"learning_rate": 1e-5} if name == "Lion" else {}))
+        kernel = train_with(optimizer)
+        sharded.update([name] if shards.is_stale(consistency.variable_of(kernel)) else [])
+        results[name] = kernel.numpy(), [variable.numpy() for variable in optimizer.variables]
+    assert {"Adam", "AdamW", "Lion", "RMSprop", "SGD"} <= sharded or world.current().size == 1
+    return results
+
+
+@case(divided=0.6, rtol=1e-3)
+def fit_with_validation_a_constraint_averages_and_a_checkpoint():
+    last = layers.Dense(520, "tanh", kernel_constraint=keras.constraints.MaxNorm(0.5))
+    model = around(layers.Dense(ROWS, "tanh"), layers.Dense(COLUMNS, "tanh"), last)
+    optimizer = optimizers.Adam(1e-3, epsilon=1e-3, clipnorm=0.1, use_ema=True)
+    kernel = model.layers[2].kernel
+    watch = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: seen.append(is_stale())
+    )
+    seen, is_stale = [], lambda: shards.is_stale(consistency.variable_of(kernel))
+    callbacks = [watch, keras.callbacks.ModelCheckpoint("shards.keras")]
+    x = data(34, 6)  # the last batch has one row
+    options = {"validation_data": (x[:9], x[:9, :2]), "callbacks": callbacks}
+    result = fit(model, x, x[:, :2], "mse", optimizer, **options)
+    assert all(seen[1:]) or world.current().size == 1
+    loaded = keras.models.load_model("shards.keras")
+    return result, loaded.get_weights(), [v.numpy() for v in loaded.optimizer.variables]
+
+
+@case(divided=0.6, rtol=1e-3)
+def every_way_to_read_or_write_finds_the_whole():
+    kernel, velocity, step = trainer()
+    checkpoint, results = tf.train.Checkpoint(kernel=kernel, velocity=velocity), []
+    handle = kernel.handle
+    for use in [
+        lambda: tf.raw_ops.Sum(input=kernel, axis=[0]),
+        lambda: tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32),
+        lambda: tf.gather(velocity, [0, ROWS - 1]),
+        tf.function(lambda: tf.ones([4, ROWS]) @ kernel),
+        lambda: tf.train.load_variable(
+            checkpoint.write("shards"), "kernel/.ATTRIBUTES/VARIABLE_VALUE"
+        ),
+        lambda: kernel.assign_add(kernel * 0.1) is None,
+        lambda: velocity[ROWS - 3].assign(tf.ones(COLUMNS)) is None,
+        lambda: checkpoint.read("shards") is None,
+    ]:
+        results.append(step())
+        assert_sharded(kernel, velocity)
+        results += [use(), step()]
+    return results, kernel, velocity
+
+
+@case(divided=0.6, rtol=1e-3)
+def a_dataset_or_an_alias_from_before_the_first_step_stays_current():
+    kernel, velocity, step = trainer()
+    rows = iter(tf.data.Dataset.range(4).map(lambda i: kernel[ROWS - 1 - i] + kernel[i]))
+    alias = tf.identity(velocity.handle)
+    return [
+        (step(), next(rows), tf.raw_ops.ReadVariableOp(resource=alias, dtype=tf.float32))
+        for _ in range(3)
+    ]
+
+
+@case(divided=0.6, rtol=1e-3)
+def one_rank_reads_while_the_others_go_on_or_have_dropped_the_variable():
+    ranks, seen = world.current(), []
+    kernel, velocity, step = trainer()
+    for reader in (0, ranks.size - 1):
+        step()
+        with matex_comm.alone():
+            seen += [kernel.numpy()] if ranks.rank == reader else [None]
+    step()
+    if ranks.rank:
+        del kernel, velocity, step
+    trainer()[2]()
+    seen.append(None if ranks.rank else velocity.numpy())
+    return [everyones(value)[reader] for value, reader in zip(seen, (0, -1, 0))]
+
+
+@case(divided=0.6, rtol=1e-3)
+def a_thread_reads_the_weights_of_some_step():
+    kernel, velocity, step = trainer()
+    start, reads, done = kernel.numpy(), [], threading.Event()
+
+    def read():
+        while world.current().rank == 0 and not done.wait(0.002):
+            reads.append(kernel.numpy())
+
+    reader, state = threading.Thread(target=read), np.random.get_state()
+    reader.start()
+    for _ in range(12):
+        step()
+        time.sleep(0.01)
+    done.set()
+    reader.join()
+    end, history = kernel.numpy(), [start]
+    kernel.assign(start), velocity.assign(0 * start), np.random.set_state(state)
+    for _ in range(12):
+        step()
+        history.append(kernel.numpy())
+    assert reads or world.current().rank
+    assert all(any(np.allclose(read, each, 0, 1e-6) for each in history) for read in reads)
+    return end, history[-1]
+
+
+@case(divided=0.6, rtol=1e-3)
+def a_signal_handler_sees_the_step_that_has_just_ended():
+    kernel, velocity, step = trainer()
+    seen, ranks = [], world.current()
+    step()
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append([kernel + 0, velocity + 0]))
+    if ranks.size > 1:
+        _core.put_off_signal(signal.SIGUSR1)  # the step's first collective raises it
+    step()
+    if ranks.size == 1:
+        signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+    return seen, step(), kernel
+
+
+@case(divided=0.6, rtol=1e-3)
+def a_forked_child_finds_the_whole():
+    kernel, _, step = trainer()
+    step()
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=lambda: theirs.send(kernel.numpy().sum(1)))
+    child.start()
+    sums = ours.recv()
+    child.join()
+    return sums
+
+
+@case(divided=0.3, rtol=1e-3)
+def a_guard_that_fails_and_a_batch_of_one_row():
+    kernel = tf.Variable(data(ROWS, COLUMNS) / 20)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, n]) for n in (ROWS, COLUMNS)])
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((tf.tanh(x @ kernel) - y) ** 2)
+        kernel.assign_sub(50 * tape.gradient(loss, kernel))
+        return loss
+
+    sizes = [(7, 7), (7, 1), (9, 9), (1, 1), (1, 5), (8, 8)]
+    losses = [step(data(rows, ROWS), data(targets, COLUMNS)) for rows, targets in sizes]
+    assert_sharded(kernel)
+    return losses, kernel
+
+
+@case(divided=0.3, rtol=1e-3)
+def one_function_for_several_variables():
+    first, second = (tf.Variable(data(ROWS, COLUMNS) / 20) for _ in range(2))
+
+    @tf.function
+    def step(x, kernel):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.tanh(x @ kernel) ** 2)
+        kernel.assign_sub(50 * tape.gradient(loss, kernel))
+        return loss
+
+    losses = [step(data(7, ROWS), kernel) for kernel in (first, second, first, first, second)]
+    assert_sharded(first, second)
+    return losses, first, second
+
+
+@case(divided=0.6, rtol=2e-2)
+def mixed_precision_on_shards():
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    model = around(layers.Dense(ROWS, "tanh"), layers.Dense(COLUMNS, "tanh"))
+    model.compile(optimizers.SGD(0.01), "mse")
+    for _ in range(3):
+        model.train_on_batch(data(7, 6), data(7, 2))
+    assert_sharded(model.layers[2].kernel)
+    return model.get_weights()
+
+
+if __name__ == "__main__":
+    main()
