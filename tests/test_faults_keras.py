@@ -2,8 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 from programs.fault_jobs import Job, only_report
+
+TWO_HOSTS = {"_MATEX_HOSTS": "a,b"}
 
 
 def outcome(folder, *arguments, ranks=2):
@@ -22,6 +25,21 @@ def test_evaluate_on_one_rank_works_alone_and_is_otherwise_named(tmp_path):
     report = only_report(result)
     assert "model.evaluate(X, Y, verbose=0)  # the habit" in report
     assert "with matex_comm.alone():" in report
+
+
+def test_rank_0_saves_whole_weights_after_the_holder_of_a_shard_has_failed(tmp_path):
+    job = Job(tmp_path, "faults_keras.py", "saves_shards", "fails", env=TWO_HOSTS)
+    assert "ValueError: a bad host" in only_report(job.end(timeout=240))
+    np.testing.assert_allclose(np.load(tmp_path / "kernel.npy"), np.full([600, 600], 0.25), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_shard_that_never_comes_ends_the_job(tmp_path):
+    limits = {"MATEX_STALL_WARN": "8", "MATEX_STALL_ABORT": "8"}
+    job = Job(tmp_path, "faults_keras.py", "saves_shards", "stops", env=TWO_HOSTS | limits)
+    result = job.end(timeout=240)
+    assert result.returncode and not (tmp_path / "kernel.npy").exists()
+    assert "holds some rows, and that rank has not sent them" in result.stderr
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 import matex_comm
 from matex_comm.runtime import world
+from matex_comm.tensorflow.calls import shards
 
 RANK = world.current().rank
 X = np.random.default_rng(0).normal(size=(48, 4)).astype("float32")
@@ -52,6 +53,27 @@ def evaluate_on_rank_0():
 
 def other_model():
     fit(new_model(5 + RANK))
+
+
+def saves_shards(fate):
+    """Rank 1 holds half of a wide layer, and meets its fate before rank 0 saves."""
+    kernel = tf.Variable(tf.ones([600, 600]))
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum((x @ kernel) ** 2) / 9600  # its gradient is half the kernel
+        kernel.assign_sub(tape.gradient(loss, kernel))
+
+    for _ in range(2):
+        step(tf.ones([4, 600]))
+    assert shards.is_stale(kernel)
+    if RANK == 1 and fate == "stops":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif RANK == 1:
+        raise ValueError("a bad host")
+    time.sleep(2)
+    np.save("kernel.npy", kernel.numpy())
 
 
 def with_manager(until):
