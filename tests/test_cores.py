@@ -66,6 +66,19 @@ def test_a_user_who_asks_for_more_threads_gets_them_unbound(name, threads, tmp_p
     assert places([CORES] * 2, tmp_path, **{name: "2"}) == [[CORES, threads]] * 2
 
 
+@two_cores
+def test_numpy_uses_a_ranks_share_of_the_cores_though_it_is_imported_first(tmp_path):
+    script = """
+        import numpy, threadpoolctl
+        from matex_comm.runtime import connection, launcher
+
+        cores = connection.connect(launcher.detect()).cores
+        print(cores, max(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
+    """
+    cores, threads = run_source(script, tmp_path / "run", 2).stdout.split()[:2]
+    assert int(threads) <= int(cores)
+
+
 def one_rank(folder, *options, **env):
     """The cores, thread counts and reported cores of a rank with two cores to itself; its log."""
     source = f"""

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from threadpoolctl import ThreadpoolController
+
 from matex_comm.runtime import launcher, log
 
 _INTRA_OP = "TF_NUM_INTRAOP_THREADS"
@@ -49,6 +51,9 @@ def take_share(everyone: Any, host: Any, launch: launcher.Launch) -> Share:
     os.environ.setdefault(_INTRA_OP, str(threads))
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(count))
+    # NumPy's BLAS may have sized its pool for the whole host, and would thrash on a share of it.
+    for pool in ThreadpoolController().lib_controllers:
+        pool.set_num_threads(min(pool.num_threads or 1, _asked("OMP_NUM_THREADS") or threads))
     return Share(count, min(count, threads), not share, serial)
 
 
