@@ -73,6 +73,7 @@ class Trainer:
             lambda rows: tf.constant(np.split(rows, shares)[channel.rank() % shares]),
             models.synthetic_batch(model, times * workload.batch),
         )
+        channel.divided()  # or the steps of the model before would count
         began = time.monotonic()
         self._step(*self._batch)
         first_step = time.monotonic() - began
