@@ -17,6 +17,7 @@ PROGRAM = Path(__file__).parent / "programs" / "verdict_cases.py"
 CAUSES = {
     "python": ("every rank runs the same Python", "python"),
     "whole": ("ops run whole on every rank, above all a call of Python", "whole"),
+    "rare_pause": ("ops run whole on every rank, above all a call of Python", "whole"),
     "session": ("ops run whole on every rank, above all a call of Python", "session"),
     "loading": ("every rank loads all the input", "loading"),
     "eager": ("TensorFlow runs op by op", "eager"),

@@ -14,7 +14,7 @@ from harness import keras, layers
 
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import consistency
-from matex_comm.tensorflow.timing import early, steps
+from matex_comm.tensorflow.timing import early, recording, steps
 
 PAUSE = 0.05
 
@@ -54,6 +54,18 @@ def whole():
         return tf.ensure_shape(tf.numpy_function(pause, [x], x.dtype), x.shape)  # whole
 
     return trainer(before=before)
+
+
+def rare_pause():
+    """As when an epoch ends, with a checkpoint, just as the profile is taken."""
+    step, pauses = whole(), [60 * PAUSE]
+
+    def interrupted():
+        if pauses and recording.Recording._running:
+            time.sleep(pauses.pop())
+        step()
+
+    return interrupted
 
 
 def loading():

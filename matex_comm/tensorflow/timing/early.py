@@ -79,7 +79,12 @@ def _judge(job: world.World) -> steps.Watcher[None]:
         return
     if steps.current().input_is_divided:  # a rank that waits is then loading
         shares = []
-    taken = yield from profile.take(lambda m: m[-1] - m[0] >= PROFILE_SECONDS, 5 + 5 * step)
+    taken = yield from profile.take(
+        lambda m: m[-1] - m[0] >= PROFILE_SECONDS,
+        limit=5 + 5 * step,
+        # A rare step, such as an epoch's last, would fill so short a profile.
+        longest=2 * steps.longest(moments) + PROFILE_SECONDS / 4,
+    )
     for located in (False, True):
         costs = taken.costs(line, located)
         costs = verdict.with_waits(costs, shares, job, line) if shares else costs

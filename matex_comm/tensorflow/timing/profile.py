@@ -184,9 +184,10 @@ def take(
     limit: float,
     begin: Callable[[], object] = list,
     choose: Callable[[list[float]], list[float]] = list,
+    longest: float = float("inf"),
 ) -> steps.Watcher[Profile]:
     """Profile the next steady steps, or those that `choose` keeps. A recording that has lasted
-    `limit` seconds is dropped."""
+    `limit` seconds, or has a step above `longest`, is dropped, and the next is allowed double."""
     watch, recordings = steps.current(), list[Recording]()
 
     def restart() -> None:
@@ -200,9 +201,9 @@ def take(
         while True:
             moments = yield from steps.window(is_enough, restart)
             recordings[0].end()
-            if recordings[0].is_whole:
+            if recordings[0].is_whole and steps.longest(moments) <= longest:
                 return Profile(choose(moments), recordings[0], watch)
-            limit *= 2
+            limit, longest = 2 * limit, 2 * longest
     finally:
         watch.calls, watch.noting_until = [], 0
         for recording in recordings:

@@ -126,6 +126,8 @@ def _sample() -> Sample:
             functions.add(frame.f_code.co_name)
     if "fit" in functions:  # its validation is none of the script's calls
         functions.discard("evaluate")
+    if functions == {"error_handler"}:  # a call has returned, and its input pipeline is closing
+        return Sample(at, Kind.OVERHEAD, line)
     kinds = (kind for names, kind in _DOINGS if names & functions)
     return Sample(at, next(kinds, Kind.EAGER if in_framework else Kind.PYTHON), line)
 

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -86,6 +87,10 @@ def window(
             moments.append(time.monotonic())
             if is_enough(moments):
                 return moments
+
+
+def longest(moments: list[float]) -> float:
+    return max(end - begin for begin, end in pairwise(moments))
 
 
 def _is_watched() -> bool:
