@@ -4,6 +4,7 @@ import itertools
 import json
 import sys
 import textwrap
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -134,6 +135,7 @@ def test_events_on_one_track_of_the_timeline_never_overlap(tmp_path):
 
 
 @pytest.mark.slow  # Its 40,000 meetings take minutes on cores that other tests are using.
+@pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
 def test_split_weights_stay_right_when_the_script_keeps_every_block(tmp_path):
     script = """
         import numpy as np, tensorflow as tf

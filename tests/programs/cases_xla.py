@@ -9,6 +9,7 @@ from matex_comm.runtime import world
 from matex_comm.tensorflow import xla
 
 COMPILED = {"jit_compile": True}
+HAS_THE_INTERFACE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 19)
 
 
 @contextlib.contextmanager
@@ -17,9 +18,8 @@ def one_program(expected=True):
     with plans() as graphs:
         yield
     if world.current().size > 1:
-        has_the_interface = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 19)
-        assert graphs and (xla.transport() or not has_the_interface)
-        for graph in graphs if has_the_interface else ():
+        assert graphs and (xla.transport() or not HAS_THE_INTERFACE)
+        for graph in graphs if HAS_THE_INTERFACE else ():
             programs = [body for body in graph.graphs() if body.compiled]
             outside = set(graph.walk()).difference(*(body.walk() for body in programs[:1]))
             left = {node.op for node in outside if "_XlaCompile" in node.attrs}
@@ -39,7 +39,7 @@ def trained(loss_of, weights, *batches):
     return [step(*map(tf.constant, batch)) for batch in batches], weights
 
 
-@case
+@case(says=() if HAS_THE_INTERFACE else ["runs as many XLA programs"])  # once, in the first case
 def four_normalized_blocks_are_one_program():
     blocks = [(layers.Dense(6), layers.BatchNormalization()) for _ in range(4)]
     model, x = around(*sum(blocks, ())), data(23, 6)  # the last batch has one row
