@@ -28,7 +28,7 @@ test-gpu:
 		or exit("TensorFlow finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES.")'
 	timeout 600 .venv-gpu/bin/mpirun -n 2 .venv-gpu/bin/matex doctor
 	TF_FORCE_GPU_ALLOW_GROWTH=true NVIDIA_TF32_OVERRIDE=0 \
-		.venv-gpu/bin/python -m pytest tests/test_same_as_serial.py
+		.venv-gpu/bin/python -m pytest tests/tensorflow/test_same_as_serial.py
 	.venv-gpu/bin/python perf/training.py --gpu --links shm --json gpu.json \
 		--contenders compiled_one_core matex_compiled one_core matex
 

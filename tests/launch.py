@@ -11,7 +11,7 @@ from pathlib import Path
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 ENVIRONMENT = {
     "PATH": PATH,
-    "PYTHONPATH": str(Path(__file__).parent / "programs"),
+    "PYTHONPATH": str(Path(__file__).parent),
     "TF_CPP_MIN_LOG_LEVEL": "2",
     "MPLBACKEND": "Agg",
     # Open MPI refuses root, and more ranks than cores, unless told otherwise.

@@ -91,7 +91,7 @@ def expected_texts(node):
 
 
 def test_a_test_expects_each_documented_message():
-    tests = [*ROOT.glob("tests/test_*.py"), *ROOT.glob("tests/programs/cases_*.py")]
+    tests = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("tests/**/cases_*.py")]
     texts = {text for path in tests for text in expected_texts(ast.parse(path.read_text()))}
     messages = documented_messages()
     assert len(messages) > 50
