@@ -14,7 +14,7 @@ SCRIPT = "import matex_comm; print('ran')"
 
 
 def test_the_table_in_the_docs_matches_the_code():
-    page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     assert re.findall(r"^\| `MATEX_.*", page, re.MULTILINE) == [
         f"| `{name}` | {about['default']} | {about['takes']} | {about['sets']} |"
         for name, about in settings.definitions().items()

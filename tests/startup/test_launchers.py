@@ -90,7 +90,7 @@ def test_variables_that_arrive_together(text, launch):
 
 
 def test_the_hook_wakes_for_every_launcher():
-    hook = (Path(__file__).parents[1] / "matex_comm.pth").read_text()
+    hook = (Path(__file__).parents[2] / "matex_comm.pth").read_text()
     for kind in launchers._KINDS:
         assert f'"{kind.rank}"' in hook or f'"{kind.proof}"' in hook
 
