@@ -32,18 +32,20 @@ def peak_memory(model: str) -> dict[str, Any]:
     for contender in (ONE_CORE, MATEX):
         with Job(contender, sys.executable) as job:
             peaks["gradient_bytes"] = _build(job, model)["gradient_bytes"]
-            peaks[contender.name] = max(r["peak_rss"] for r in job.ask("run", timed=True, steps=4))
+            job.ask("run", timed=True, steps=4)
+            peaks[contender.name] = max(rank.peak_rss for rank in job.usage())
     return peaks
 
 
 def drift(steps: int) -> list[int]:
-    """The largest rank's resident bytes after each tenth of a long run."""
+    """The resident bytes of all ranks together, after each tenth of a long run."""
+    resident = []
     with Job(MATEX, sys.executable) as job:
         _build(job, "tiny")
-        return [
-            max(r["rss"] for r in job.ask("run", timed=True, steps=max(1, steps // _SAMPLES)))
-            for _ in range(_SAMPLES)
-        ]
+        for _ in range(_SAMPLES):
+            job.ask("run", timed=True, steps=max(1, steps // _SAMPLES))
+            resident.append(sum(rank.pss for rank in job.usage()))
+    return resident
 
 
 def startup_seconds(contender: Contender) -> float:
@@ -77,7 +79,7 @@ def main() -> None:
 
     resident = drift(options.steps)
     listed = ", ".join(f"{size / 1e6:.1f}" for size in resident)
-    print(f"\nResident MB after each tenth of {options.steps:,} steps: {listed}")
+    print(f"\nThe job's resident MB after each tenth of {options.steps:,} steps: {listed}")
 
     rounds = [(startup_seconds(ONE_CORE), startup_seconds(MATEX)) for _ in range(options.rounds)]
     serial, parallel = zip(*rounds)

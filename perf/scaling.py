@@ -33,8 +33,10 @@ def main() -> None:
                 job.check_engaged(job.ask("build", name=model, shares=1, times=job.contender.ranks))
                 job.ask("run", timed=True, steps=2)
             for job in (alone, ranks) * options.rounds:
-                replies = job.ask("run", timed=True, steps=1)
-                heat[job.contender.name].append(max(reply["cpu_seconds"] for reply in replies))
+                before = job.usage()
+                job.ask("run", timed=True, steps=1)
+                spent = (now.cpu_seconds - was.cpu_seconds for was, now in zip(before, job.usage()))
+                heat[job.contender.name].append(max(spent))
             for job in (alone, ranks):
                 job.ask("finish")
     options.json.write_text(json.dumps({"command": sys.argv, "seconds": seconds}))

@@ -1,4 +1,6 @@
-"""Microbenchmarks: mpirun -n 2 matex run -m pytest perf/test_micro.py --benchmark-json micro.json
+"""Microbenchmarks of the core.
+
+    MATEX_FILES=all mpirun -n 2 matex run -m pytest perf/test_micro.py
 
 Every rank runs the same fixed number of rounds, and rank 0's times are reported. `matex bench`
 times the same contenders in turns.
@@ -10,7 +12,10 @@ from matex_comm import scheduler
 from matex_comm.cli import bench
 from matex_comm.runtime import world
 
-needs_ranks = pytest.mark.skipif(world.current().size == 1, reason="run it under mpirun")
+needs_ranks = pytest.mark.skipif(
+    world.current().size == 1 or world.current().served,
+    reason="run it under mpirun, with MATEX_FILES=all",
+)
 
 
 def time_one(benchmark, group, function, rounds):

@@ -3,6 +3,9 @@
 Contenders start once for each link, build each model on command, and take
 turns in short rounds, so that a change in the machine's speed falls on all alike. Tables go to
 standard output, and the JSON is rewritten after each model. MATEX_* variables reach the workers.
+
+With --against PYTHON, this checkout takes turns only with the matex-comm of that Python, until it
+is clear for each model whether its step is more than 3% slower.
 """
 
 import argparse
@@ -10,6 +13,7 @@ import json
 import os
 import platform
 import random
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -19,12 +23,15 @@ from pathlib import Path
 from typing import Any
 
 import report
+from harness import paired
 from harness.contenders import CONTENDERS, Contender, default_names
 from harness.jobs import Job, JobError
 from harness.links import LINKS, Link, Network
 from harness.workloads import BY_REQUEST, WORKLOADS
 
 _WARM_STEPS = 4  # Discarded: the heap grows to its size in them.
+_PAIR = ("matex", "released")
+_TURN_SECONDS = 0.3  # Short, so that both of a pair meet the machine at one speed.
 
 
 class Tournament:
@@ -53,14 +60,34 @@ class Tournament:
             for name in self._playing
         }
         order = random.Random(0)
-        for _ in range(self._options.rounds):
-            for name in order.sample(self._playing, len(self._playing)):
-                with self._forfeit_on_error(name, model):
-                    self._time(self._jobs[name], self._link, results[name])
+        for _ in range(0 if self._options.against else self._options.rounds):
+            self._take_turns(order.sample(self._playing, len(self._playing)), results)
+        if self._options.against:
+            self._duel(results)
         for name in list(self._playing):
             with self._forfeit_on_error(name, model):
+                results[name]["rss"] = [rank.rss for rank in self._jobs[name].usage()]
                 self._finish(self._jobs[name])
         return [result for name, result in results.items() if name in self._playing]
+
+    def _take_turns(self, names: list[str], results: dict[str, Any], steps: int = 0) -> None:
+        for name in names:
+            with self._forfeit_on_error(name, results[name]["model"]):
+                self._time(self._jobs[name], steps or self._options.steps, results[name])
+
+    def _duel(self, results: dict[str, Any]) -> None:
+        """The order is ABBA, which cancels a steady drift in the machine's speed."""
+        deadline, names = time.monotonic() + self._options.seconds, list(_PAIR)
+        while len(self._playing) == len(_PAIR):
+            ours, theirs = (results[name]["seconds"] for name in _PAIR)
+            if len(ours) >= paired.FEWEST and (
+                paired.ratio(ours, theirs).is_clear or time.monotonic() > deadline
+            ):
+                return
+            quickest = min(each["warm_step"] for each in results.values())
+            steps = max(self._options.steps, round(_TURN_SECONDS / quickest))
+            self._take_turns(names, results, steps)
+            names.reverse()
 
     def _start(self, contender: Contender) -> Job:
         python = _python(contender, self._options)
@@ -81,13 +108,13 @@ class Tournament:
             with self._forfeit_on_error(name, model):
                 replies = job.ask("build", name=model, shares=job.contender.shares)
                 job.check_engaged(replies)
-                job.ask("run", timed=True, steps=_WARM_STEPS)
-                built[name] = replies[0]
+                warm = job.ask("run", timed=True, steps=_WARM_STEPS)
+                built[name] = replies[0] | {"warm_step": warm[0]["seconds"]}
                 print(f"{model}: {name} ready in {time.monotonic() - began:.0f} s", file=sys.stderr)
         return built
 
-    def _time(self, job: Job, link: Link, result: dict[str, Any]) -> None:
-        contender, steps = job.contender, self._options.steps
+    def _time(self, job: Job, steps: int, result: dict[str, Any]) -> None:
+        contender, link = job.contender, self._link
         before = self._network.bytes_carried()
         replies = job.ask("run", timed=True, steps=steps)
         carried = (self._network.bytes_carried() - before) / steps
@@ -99,7 +126,6 @@ class Tournament:
             raise JobError(f"{contender.name}: {fault}")
         result["seconds"].append(seconds)
         result["link_bytes"].append(round(carried))
-        result["rss"] = [reply["rss"] for reply in replies]
 
     def _finish(self, job: Job) -> None:
         replies = job.ask("finish")
@@ -131,19 +157,44 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     models = [name for name in WORKLOADS if name not in BY_REQUEST]
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=models)
-    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    parser.add_argument("--links", nargs="+", choices=LINKS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--rounds", type=report.positive, default=5)
-    parser.add_argument("--steps", type=report.positive, default=2, help="timed steps in a turn")
+    parser.add_argument("--steps", type=report.positive, help="in a turn (default: 2; against: 1)")
     parser.add_argument("--horovod-python", default="", help="the one that horovod_env.sh builds")
     parser.add_argument("--released-python", default="", help="one with an earlier matex-comm")
+    parser.add_argument("--against", metavar="PYTHON", help="compare only with its matex-comm")
+    parser.add_argument(
+        "--seconds", type=float, default=60, help="of turns a model, with --against"
+    )
     parser.add_argument("--gpu", action="store_true", help="let the contenders use the GPUs")
     parser.add_argument("--json", type=Path, default=Path("training.json"))
     options = parser.parse_args()
+    if options.against:
+        if not shutil.which(options.against):
+            parser.error(f"--against {options.against} is no program: name a checkout's Python")
+        options.released_python, options.contenders = options.against, list(_PAIR)
+    options.steps = options.steps or (1 if options.against else 2)
+    options.links = options.links or (["shm"] if options.against else list(LINKS))
     for name in options.contenders or ():
         if not _python(CONTENDERS[name], options):
             parser.error(f"{name} needs --horovod-python or --released-python")
     return options
+
+
+def _paired_table(run: dict[str, Any]) -> str:
+    """A step that is clearly slower becomes a failure of the run."""
+    rows = []
+    for link in run["links"]:
+        for model, heat in report.heats(run, link).items():
+            if len(heat) == len(_PAIR):
+                found = paired.ratio(*(heat[name] for name in _PAIR))
+                times = (report.with_spread(heat[name], 1e3, 1) for name in _PAIR)
+                rows.append([model, link, len(heat[_PAIR[0]]), *times, found, found.verdict])
+                if found.low > paired.LIMIT:
+                    run["failures"].append(f"{model} ({link}): a step takes {found} as long")
+    header = ["Model", "Link", "Pairs", "Ours, ms", "Theirs, ms", "Ratio (95%)", "Over 3% slower?"]
+    return report.markdown(header, rows)
 
 
 def main() -> int:
@@ -170,7 +221,7 @@ def main() -> int:
                     options.json.write_text(json.dumps(run))
             finally:
                 tournament.close()
-    print(report.tables(run))
+    print(_paired_table(run) if options.against else report.tables(run))
     return 1 if run["failures"] else 0
 
 

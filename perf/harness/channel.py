@@ -1,7 +1,7 @@
 """The worker's end of the driver's socket: one JSON command a line, and one reply to each.
 
-Every rank has a connection of its own and sleeps on it between commands. A socket, unlike output
-or a file, reaches the driver from every rank of every contender.
+Every rank that runs the script has a connection of its own, and sleeps on it between commands. In a
+served job that is rank 0 alone.
 """
 
 import json
@@ -30,10 +30,16 @@ def serve(*handlers: Callable[..., Message]) -> None:
         def reply(message: Message) -> None:
             connection.sendall(json.dumps(message).encode() + b"\n")
 
-        reply({"rank": rank(), "pid": os.getpid()})
+        reply({"served": _is_served()})
         for line in connection.makefile():
             command = json.loads(line)
             reply(by_name[command.pop("do")](**command))
+
+
+def _is_served() -> bool:
+    """The contender may be a release that has no such mode."""
+    world = sys.modules.get("matex_comm.runtime.world")
+    return bool(world and getattr(world.current(), "served", False))
 
 
 def sleep_until(moment: float) -> None:
@@ -56,13 +62,3 @@ def divided() -> float | None:
 def bytes_sent() -> int:
     """By matex-comm's core, so far."""
     return sys.modules["matex_comm._core"].statistics()["bytes_sent"] if matex_engaged() else 0
-
-
-def memory() -> Message:
-    """This process's resident bytes, now and at their peak."""
-    with open("/proc/self/status") as status:
-        fields = dict(line.split(":", 1) for line in status)
-    return {
-        "rss": int(fields["VmRSS"].split()[0]) * 1024,
-        "peak_rss": int(fields["VmHWM"].split()[0]) * 1024,
-    }

@@ -14,8 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from harness.channel import Message
 from harness.contenders import Contender
+from harness.usage import Usage, find_ranks, of_family
 
 _PERF = Path(__file__).parent.parent
 _LIFETIME_SECONDS = 7200
@@ -44,7 +47,7 @@ class Job:
         self._listener.bind(str(self._directory / "socket"))
         self._listener.listen()
         self._connections: list[socket.socket] = []
-        self._pids: list[int] = []
+        self.ranks: list[psutil.Process] = []  # in order, once connected
         variables = {
             **os.environ,
             "PYTHONPATH": str(_PERF),
@@ -79,16 +82,21 @@ class Job:
         self.close()
 
     def connect(self) -> None:
-        """Wait until every rank has imported what it needs."""
-        while len(self._connections) < self.contender.ranks:
+        """Wait until every rank that runs the script has imported what it needs."""
+        scripts = self.contender.ranks
+        while len(self._connections) < scripts:
             self._wait_for(self._listener)
             connection, _ = self._listener.accept()
             self._connections.append(connection)
-            self._pids.append(self._receive(connection)["pid"])
+            if self._receive(connection)["served"]:
+                scripts = 1
+        self.ranks = find_ranks(process.pid for process in self._processes)
+        if len(self.ranks) != self.contender.ranks:
+            raise self._failure(f"has {len(self.ranks)} ranks, not {self.contender.ranks}")
         self._rest()
 
     def ask(self, command: str, timed: bool = False, **arguments: Any) -> list[Message]:
-        """Every rank's reply. A `timed` command is given the moment at which all ranks start."""
+        """Each script's reply. A `timed` command is given the moment at which all ranks start."""
         if not self._connections:
             self.connect()
         self._signal(signal.SIGCONT)
@@ -102,6 +110,10 @@ class Job:
             raise self._failure("hung up") from error
         self._rest()
         return replies
+
+    def usage(self) -> list[Usage]:
+        """Each rank's, whether it runs the script or not."""
+        return [of_family(rank) for rank in self.ranks]
 
     def check_engaged(self, replies: list[Message]) -> None:
         if self.contender.matex and not all(reply["matex"] for reply in replies):
@@ -125,9 +137,9 @@ class Job:
             self._signal(signal.SIGSTOP)
 
     def _signal(self, number: int) -> None:
-        for pid in self._pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+        for rank in self.ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.send_signal(number)
 
     def _receive(self, connection: socket.socket) -> Message:
         line = b""

@@ -1,7 +1,7 @@
 """A serial training script that builds and times models at the driver's command.
 
 Alone it is the serial contender, and under `mpirun` it is matex-comm's. The rivals run the same
-step from files of their own, since matex-comm stands down for a script that is already parallel.
+step from files of their own, since they are parallel programs themselves.
 """
 
 import ctypes
@@ -95,15 +95,13 @@ class Trainer:
 
     def run(self, steps: int, start: float) -> channel.Message:
         channel.sleep_until(start)
-        sent, cpu = channel.bytes_sent(), time.process_time()
+        sent = channel.bytes_sent()
         for _ in range(steps):
             self._step(*self._batch)
         tf.test.experimental.sync_devices()
         return {
             "seconds": (time.monotonic() - start) / steps,
-            "cpu_seconds": (time.process_time() - cpu) / steps,
             "sent": (channel.bytes_sent() - sent) / steps,
-            **channel.memory(),
         }
 
     def finish(self) -> channel.Message:
