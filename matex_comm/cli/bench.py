@@ -44,18 +44,21 @@ def main(args: argparse.Namespace) -> int:
     sizes = [4**power for power in range(1, 20) if 4**power <= args.largest << 20]
     _require_memory(args.largest, sizes[-1])
     results: dict[str, Any] = {}
-    print(f"{world.current().size} ranks, {connection.library_name()}. Times in microseconds.")
+    if speaks := world.current().rank == 0:
+        print(f"{world.current().size} ranks, {connection.library_name()}. Times in microseconds.")
     for size in sizes:
         results[f"allreduce of {size} B"] = _compare(one_tensor(size), args.rounds)
     results["500 tensors of 1 KiB"] = _compare(many_tensors(), args.rounds)
     results["pack and unpack"] = _compare(packing(min(args.largest, 64) << 20), args.rounds)
+    hidden = _share_hidden(min(args.largest, 16) << 20, args.rounds)
+    if not speaks:
+        return 0
     for name, times in results.items():
         reference = statistics.median(next(iter(times.values())))
         print(f"{name:<26}", "  ".join(_cell(who, own, reference) for who, own in times.items()))
-    results["share hidden"] = hidden = _share_hidden(min(args.largest, 16) << 20, args.rounds)
     print(f"Communication hidden behind an equal time away from MPI: {hidden:.0%}")
     if args.json:
-        Path(args.json).write_text(json.dumps(results, indent=1))
+        Path(args.json).write_text(json.dumps(results | {"share hidden": hidden}, indent=1))
     return 0
 
 

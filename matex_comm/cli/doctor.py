@@ -30,6 +30,11 @@ from matex_comm.runtime.errors import MatexError
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 _MEBIBYTE = 1 << 20
+_ASK_HOOK = """
+import importlib.util, sys
+is_hooked = "matex_comm.startup" in sys.modules
+print("hooked" if is_hooked else bool(importlib.util.find_spec("matex_comm")))
+"""
 _ASK_TENSORFLOW = """
 import json, tensorflow as tf
 from matex_comm.tensorflow import private
@@ -96,24 +101,29 @@ def _versions() -> Iterator[Finding]:
     yield Finding(OK, "Python", f"{platform.python_version()} at {sys.executable}")
 
 
-def _python(code: str, **variables: str) -> subprocess.CompletedProcess[str]:
+def _python(
+    code: str, python: str = sys.executable, /, **variables: str
+) -> subprocess.CompletedProcess[str]:
     environment = {**os.environ, "MATEX_ENABLE": "0", **variables}
-    command = [sys.executable, "-c", code]
+    command = [python, "-c", code]
     return subprocess.run(
         command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
 
 
 def _hook() -> Finding:
-    answer = _python("import sys; print('matex_comm.startup' in sys.modules)", PMI_RANK="0")
-    if answer.stdout.split()[-1:] == ["True"]:
-        return Finding(OK, "hook", "active: `mpirun python train.py` trains one model")
-    return Finding(
-        PROBLEM,
-        "hook",
-        "Python does not read matex_comm.pth, so each rank of `python train.py` would train alone. "
-        "Install into an environment, without --target, or launch `matex run train.py`.",
-    )
+    """A module may give PYTHONPATH to a `python` that is not the one behind this command."""
+    for python in filter(None, dict.fromkeys([sys.executable, shutil.which("python")])):
+        answer = _python(_ASK_HOOK, python, PMI_RANK="0").stdout.splitlines()[-1:]
+        if answer != ["hooked"] and (python == sys.executable or answer == ["True"]):
+            return Finding(
+                PROBLEM,
+                "hook",
+                f"{python} does not read matex_comm.pth, so each rank of `python train.py` would "
+                "train alone. PYTHONPATH and pip's --target are not enough: install into that "
+                "Python's environment, or launch `matex run train.py`.",
+            )
+    return Finding(OK, "hook", "active: `mpirun python train.py` trains one model")
 
 
 def _wrapper() -> Iterator[Finding]:

@@ -3,7 +3,7 @@
     matex plan --link 25 --ranks-per-host 32 --plot plan.png train.py --its-own-option
 
 The script runs a few steps in one process, as one of so many ranks would, and then as two real
-ranks. It can read your files, and writes only to scratch directories.
+ranks. It can read your files, and what it writes is thrown away.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
+from matex_comm.cli import sandbox
 from matex_comm.cli.rehearser import Script
 from matex_comm.forecast import plot
 from matex_comm.forecast.model import Cluster, Link, Rehearsal
@@ -35,9 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", default=",".join(map(str, _RANKS)), help="to project (default: 2,4,...,256)")
     add("--steps", type=int, default=5, help="to time for each number of ranks (default: 5)")
     add("--plot", metavar="FILE", help="draw both tables; needs matplotlib")
-    add("--timeout", type=float, default=3600, help="seconds for each run (default: 3600)")
-    add("script")
-    add("arguments", nargs=argparse.REMAINDER, help="the script's own")
+    sandbox.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -46,7 +45,7 @@ def main(args: argparse.Namespace) -> int:
     cluster, more = _cluster(args), _ranks(args.ranks)
     if args.plot:
         _check_plot(args.plot)
-    script = Script([args.script, *args.arguments], args.steps, args.timeout)
+    script = Script([args.script, *args.arguments], args.steps, args.timeout, args.allow_writes)
     # Two come first: the script sets its input up as a rank's, which it would not in a job of one.
     done = script.rehearse([(ranks, cluster) for ranks in (2, 1, *more)])
     cluster = script.calibrate(cluster, done[0])

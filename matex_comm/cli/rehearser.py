@@ -1,25 +1,17 @@
 """Starts a script for `matex plan`, where it can change none of the user's files."""
 
-import contextlib
 import os
 import pickle
-import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from matex_comm.cli import stage
+from matex_comm.cli import sandbox, stage
 from matex_comm.forecast.model import Cluster, Rehearsal, forecast
 from matex_comm.runtime.errors import MatexError
 
 Job = tuple[int, Cluster]  # the ranks, and where they run. All jobs give a rank the same cores.
-_GRACE_SECONDS = 10
-_ENDINGS = (signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -27,6 +19,7 @@ class Script:
     command: Sequence[str]  # its path and its arguments
     steps: int  # to time in each job
     timeout: float  # for each start
+    allow_writes: bool = False
 
     def rehearse(self, jobs: Sequence[Job]) -> list[Rehearsal]:
         """One for each job. A script with too few steps for all is started again for the rest."""
@@ -43,8 +36,7 @@ class Script:
 
     def calibrate(self, cluster: Cluster, of_two: Rehearsal) -> Cluster:
         """Find how much two real ranks slow each other, if hosts have several and two fit here."""
-        search = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-        launcher, cores = shutil.which("mpirun", path=search), 2 * cluster.cores
+        launcher, cores = sandbox.find_program("mpirun"), 2 * cluster.cores
         if cluster.ranks_per_host < 2 or not launcher or cores > len(os.sched_getaffinity(0)):
             return cluster
         try:
@@ -57,30 +49,13 @@ class Script:
 
     def _start(self, launcher: list[str], jobs: Sequence[Job], cores: int) -> list[Any]:
         path, *arguments = self.command
-        ours = {"MATEX_ENABLE": str(int(bool(launcher))), "MATEX_FILES": "all"}
-        ours |= {"PYTHONHASHSEED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        variables = {"MATEX_ENABLE": str(int(bool(launcher)))}
         chosen = sorted(os.sched_getaffinity(0))[-cores:]
-        with tempfile.TemporaryDirectory(prefix="matex-plan-") as name:
-            folder = Path(name)
-            (folder / stage.ORDERS).write_bytes(pickle.dumps((list(jobs), self.steps)))
-            (work := folder / "work").mkdir()
-            for entry in Path.cwd().iterdir():
-                (work / entry.name).symlink_to(entry)
-            python = [sys.executable, "-m", stage.__name__, name]
-            with open(folder / "errors.txt", "w+", errors="replace") as errors:
-                process = subprocess.Popen(
-                    [*launcher, *python, os.path.abspath(path), *arguments],
-                    cwd=work,
-                    env={**os.environ, **ours},
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=errors,
-                    start_new_session=True,
-                    preexec_fn=lambda: os.sched_setaffinity(0, chosen),
-                )
-                status = self._wait(process)
-                errors.seek(0)
-                said = errors.read()
+        with sandbox.opened(self.allow_writes) as box:
+            (box.scratch / stage.ORDERS).write_bytes(pickle.dumps((list(jobs), self.steps)))
+            command = [sys.executable, "-m", stage.__name__, str(box.scratch)]
+            command += [os.path.abspath(path), *arguments]
+            status, said = box.run(launcher, command, variables, self.timeout, chosen)
             if status == stage.REFUSED:
                 raise MatexError(said.splitlines()[-1])
             if status:
@@ -88,24 +63,5 @@ class Script:
             if not launcher:
                 notices = (line for line in said.splitlines(True) if line.startswith("matex: "))
                 sys.stderr.writelines(notices)
-            return [pickle.loads(p.read_bytes()) for p in sorted(folder.glob("*" + stage.RESULT))]
-
-    def _wait(self, process: "subprocess.Popen[bytes]") -> int:
-        # The script has a session of its own, which a signal to us would leave running.
-        usual = {each: signal.signal(each, lambda n, _: sys.exit(128 + n)) for each in _ENDINGS}
-        try:
-            return process.wait(self.timeout)
-        except subprocess.TimeoutExpired:
-            raise MatexError(
-                f"No end to the steps of {self.command[0]} after {self.timeout:g} s. Raise "
-                "--timeout."
-            ) from None
-        finally:
-            process.terminate()  # a launcher then ends its ranks
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_SECONDS)
-            with contextlib.suppress(ProcessLookupError):  # the workers of a script cut short
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            for each, handler in usual.items():
-                signal.signal(each, handler)
+            results = sorted(box.scratch.glob("*" + stage.RESULT))
+            return [pickle.loads(each.read_bytes()) for each in results]

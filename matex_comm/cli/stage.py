@@ -4,18 +4,15 @@ Usage: python -m matex_comm.cli.stage FOLDER SCRIPT [ARGUMENT ...]
 """
 
 import argparse
-import contextlib
 import os
 import pickle
 import sys
-import tempfile
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
 from matex_comm import startup, tensorflow
 from matex_comm.cli import run
-from matex_comm.replicas import files
 from matex_comm.runtime import connection, patching, world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.runtime.launcher import Launch
@@ -35,8 +32,6 @@ class _Stage:
         else:
             startup.engage()
             patching.when_imported("tensorflow", self._time_pair)
-        # The private view of the files that ranks other than 0 have.
-        files.install(1, Path(tempfile.mkdtemp(dir=self._folder)), contextlib.nullcontext)
 
     def _connect_to_nobody(self) -> None:
         try:
@@ -77,8 +72,7 @@ class _Stage:
 
     def _save(self, result: object) -> None:
         if world.current().rank == 0:
-            with files.untouched():
-                (self._folder / f"{self._done:04}{RESULT}").write_bytes(pickle.dumps(result))
+            (self._folder / f"{self._done:04}{RESULT}").write_bytes(pickle.dumps(result))
         self._done += 1
 
 

@@ -3,10 +3,11 @@
 import os
 import re
 import sys
+import venv
 from pathlib import Path
 
 import pytest
-from launch import launcher, run
+from launch import PATH, launcher, run
 
 import matex_comm
 from matex_comm.cli import COMMANDS
@@ -127,6 +128,16 @@ def test_doctor_names_a_python_wrapper(tmp_path):
     wrapper = [sys.executable, "-c", "import subprocess, sys; subprocess.run(sys.argv[1:])"]
     found = problems(run([*launcher(2), *wrapper, *DOCTOR], tmp_path))
     assert found and all("holds the rank" in problem for problem in found)
+
+
+@pytest.mark.parametrize("own_python", [True, False], ids=["its own Python", "the one on PATH"])
+def test_doctor_catches_the_package_on_pythonpath_alone(own_python, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    python = tmp_path / "bare" / "bin" / "python"
+    env = without_the_hook()[1] | {"PATH": f"{python.parent}{os.pathsep}{PATH}"}
+    done = run([python if own_python else sys.executable, *DOCTOR[1:]], tmp_path, env, check=False)
+    (problem,) = problems(done)
+    assert done.returncode == 1 and f"{python} does not read matex_comm.pth" in problem
 
 
 def test_doctor_says_when_no_mpi_loads(tmp_path):

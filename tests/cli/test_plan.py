@@ -121,7 +121,7 @@ def test_a_signal_ends_the_script_too(tmp_path):
     command = [sys.executable, "-m", "matex_comm.cli", "plan", "train.py"]
     result = run(command, tmp_path, {"TMPDIR": str(tmp_path / "scratch")}, check=False)
     assert result.returncode == 143
-    assert not list((tmp_path / "scratch").glob("matex-plan-*"))
+    assert not list((tmp_path / "scratch").glob("matex-*"))
     running = psutil.process_iter(["cmdline"])
     assert not [p for p in running if str(tmp_path / "train.py") in (p.info["cmdline"] or ())]
 

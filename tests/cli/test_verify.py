@@ -111,7 +111,7 @@ ENDLESS = """
 def test_a_loop_is_followed_past_its_first_steps_but_not_for_ever(tmp_path):
     for name in ("serial", "parallel"):
         run_source(ENDLESS, tmp_path / "run", 0, {"RUN": name}, timeout=30)
-    serial, other = (Folder(tmp_path / "run").load(name) for name in ("serial", "parallel"))
+    serial, other = (Folder(tmp_path / "run").get(name) for name in ("serial", "parallel"))
     assert [place.action for place, _ in serial.steps] == ["train"] * 3 + ["test"] + ["train"] * 3
     assert list(other.steps) == list(serial.steps)
     assert "where it came to no new step" in serial.cut
@@ -130,7 +130,7 @@ def record(*steps):
 
 
 def verdict(parallel, *controls):
-    return judge(record({}, {}, {}), [record(*parallel)], [record(*c) for c in controls], 1e-3)
+    return judge(record({}, {}, {}), record(*parallel), [record(*c) for c in controls], 1e-3)
 
 
 def test_a_kink_that_a_control_run_crosses_excuses_only_its_step():
@@ -151,11 +151,6 @@ def test_a_few_values_that_are_all_rounding_leave_no_doubt():
     steps = [{LOSS: 0.0, "kernel": 0.0, "moment": 1e-6, "bias": 1.2, "its moment": 0.9}] * 3
     excused = verdict(steps, steps)
     assert excused.rounding and not excused.faults and not excused.unsteady
-
-
-def test_a_fault_on_any_rank_counts():
-    ranks = [record({LOSS: 0.0}), record({LOSS: 0.1})]
-    assert judge(record({}), ranks, [], 1e-3).faults
 
 
 @pytest.mark.parametrize(

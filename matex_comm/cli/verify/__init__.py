@@ -5,22 +5,20 @@
 It covers fit, evaluate, predict, your own loops and TF 1 sessions. Each step starts from the serial
 run's weights. Where the runs differ, further serial runs show whether rounding explains it.
 
-All runs are seeded alike. They can read your files, and write only to scratch directories.
+All runs are seeded alike. They can read your files, and what they write is thrown away.
 The exit status is 0 if they agree, 1 if they differ, and 2 if they could not be compared.
 """
 
 import argparse
-import contextlib
 import importlib.util
 import math
 import os
 import shlex
-import shutil
-import subprocess
 import sys
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
+from matex_comm.cli import sandbox
 from matex_comm.cli.verify import report
 from matex_comm.cli.verify.record import CONTROLS, PARALLEL, SERIAL, Folder, Record
 from matex_comm.cli.verify.verdict import judge
@@ -34,31 +32,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tolerance", type=float, default=1e-3, help="relative difference allowed (default: 1e-3)")
     add("--plot", metavar="FILE", help="draw both loss curves; needs matplotlib")
     add("--launcher", default="mpirun", help="the command that -n N follows (default: mpirun)")
-    add("--timeout", type=float, default=3600, help="seconds for each run (default: 3600)")
-    add("script")
-    add("arguments", nargs=argparse.REMAINDER, help="the script's own")
+    sandbox.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     launcher = [*_check(args), "-n", str(args.ranks)]
-    with tempfile.TemporaryDirectory(prefix="matex-verify-") as path:
-        folder = Folder(path)
-        [alone] = _run(args, folder, SERIAL)
+    with sandbox.opened(args.allow_writes) as box:
+        alone = _run(args, box, SERIAL)
         if not alone.steps:
             raise MatexError(
                 f"{args.script} took no step that ranks could divide: it must use Keras, a "
                 "tf.GradientTape, a tf.function or a session, from its main thread."
             )
-        ranks, controls = _run(args, folder, PARALLEL, launcher), list[Record]()
-        verdict = judge(alone, ranks, controls, args.tolerance)
+        parallel, controls = _run(args, box, PARALLEL, launcher), list[Record]()
+        verdict = judge(alone, parallel, controls, args.tolerance)
         for control in CONTROLS:
-            if verdict.faults and not ranks[0].local_batches:
-                controls += _run(args, folder, control)
-                verdict = judge(alone, ranks, controls, args.tolerance)
-    print(*report.lines(alone, ranks[0], verdict, args.ranks), sep="\n")
+            if verdict.faults and not parallel.local_batches:
+                controls.append(_run(args, box, control))
+                verdict = judge(alone, parallel, controls, args.tolerance)
+    print(*report.lines(alone, parallel, verdict, args.ranks), sep="\n")
     if args.plot:
-        report.plot(alone, ranks[0], args.ranks, args.plot)
-    if verdict.faults and ranks[0].local_batches:
+        report.plot(alone, parallel, args.ranks, args.plot)
+    if verdict.faults and parallel.local_batches:
         raise MatexError(
             "Each rank feeds its own batch, so the steps are not the serial run's. To compare "
             "them, set MATEX_BATCH=global."
@@ -86,51 +81,22 @@ def _check(args: argparse.Namespace) -> list[str]:
     if args.plot and not Path(args.plot).parent.is_dir():
         raise MatexError(f"--plot {args.plot}: its folder does not exist. Make it first.")
     name, *options = shlex.split(args.launcher) or [""]
-    search = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    if not (found := shutil.which(name, path=search)):
+    if not (found := sandbox.find_program(name)):
         raise MatexError(f"There is no {name!r} on PATH. Load your MPI module, or use --launcher.")
     return [found, *options]
 
 
 def _run(
-    args: argparse.Namespace, folder: Folder, name: str, launcher: list[str] | None = None
-) -> list[Record]:
-    """Each rank's record."""
-    # All runs have one working directory by name, as a script may compute with its paths.
-    work = folder.path / "work"
-    shutil.rmtree(work, ignore_errors=True)
-    work.mkdir()
-    for entry in Path.cwd().iterdir():
-        (work / entry.name).symlink_to(entry)
-    command = [*(launcher or ()), sys.executable, "-m", __name__, str(folder.path), name]
-    command += [str(args.steps), os.path.abspath(args.script), *args.arguments]
-    ours = {
-        "PYTHONHASHSEED": "1",
-        "MPLBACKEND": "Agg",  # a window would wait to be closed
-        "MATEX_FILES": "all",
-        "MATEX_ENABLE": str(int(bool(launcher))),
-    }
-    # Not a pipe, which a worker that outlives the script would hold open.
-    with tempfile.TemporaryFile("w+", errors="replace") as said:
-        with subprocess.Popen(
-            command, cwd=work, env={**os.environ, **ours}, stdout=subprocess.DEVNULL, stderr=said
-        ) as process:
-            try:
-                process.wait(args.timeout)
-            except subprocess.TimeoutExpired:
-                process.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(10)
-                process.kill()
-                raise MatexError(
-                    f"No end to the {name} run after {args.timeout:g} s. Raise --timeout."
-                ) from None
-        said.seek(0)
-        errors = said.read()
-    if process.returncode:
-        raise MatexError(f"Status {process.returncode} from the {name} run:\n{errors[-4000:]}")
+    args: argparse.Namespace, box: sandbox.Sandbox, name: str, launcher: Sequence[str] = ()
+) -> Record:
+    command = [sys.executable, "-m", __name__, str(box.scratch), name, str(args.steps)]
+    command += [os.path.abspath(args.script), *args.arguments]
+    variables = {"PYTHONHASHSEED": "1", "MATEX_ENABLE": str(int(bool(launcher)))}
+    status, errors = box.run(launcher, command, variables, args.timeout)
+    if status:
+        raise MatexError(f"Status {status} from the {name} run:\n{errors[-4000:]}")
     try:
-        records = [folder.load(name, rank) for rank in range(args.ranks if launcher else 1)]
+        record = Folder(box.scratch).get(name)
     except FileNotFoundError:
         raise MatexError(
             f"The {name} run left no record. The script must not end by os._exit, the launcher "
@@ -139,4 +105,4 @@ def _run(
     for line in errors.splitlines() if name not in CONTROLS else ():
         if line.startswith("matex: "):
             print(line)
-    return records
+    return record

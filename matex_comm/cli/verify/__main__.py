@@ -4,20 +4,16 @@ Usage: python -m matex_comm.cli.verify FOLDER RUN STEPS SCRIPT [ARGUMENT ...]
 """
 
 import argparse
-import contextlib
 import os
 import random
 import sys
-import tempfile
 import traceback
-from pathlib import Path
 from typing import Any
 
 from matex_comm import startup
 from matex_comm.cli import run
 from matex_comm.cli.verify.record import SERIAL, Folder
 from matex_comm.cli.verify.recorder import Recorder
-from matex_comm.replicas import files
 from matex_comm.runtime import patching, reports
 
 
@@ -48,8 +44,6 @@ def _watch_frameworks(recorder: Recorder) -> None:
 
 def main(folder: str, name: str, steps: str, *command: str) -> int:
     startup.engage()
-    # Every process gets the private view of the files that ranks other than 0 have.
-    files.install(1, Path(tempfile.mkdtemp(dir=folder)), contextlib.nullcontext)
     # Two runs of an unseeded script compare only if they are seeded alike.
     random.seed(0)
     patching.when_imported("numpy.random", _seed_numpy)

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from matex_comm.replicas import files
-
 SERIAL, PARALLEL = "serial", "parallel"
 # Serial runs from weights moved by a little rounding, by the sign of the move. A value within
 # rounding of a kink, as a ReLU's input may be, crosses it in one of the two.
@@ -64,21 +62,16 @@ class Folder:
     def put(self, value: Any) -> str:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         digest = hashlib.sha256(data).hexdigest()
-        with files.untouched():
-            if not (self.path / digest).exists():
-                self._write(digest, data)
+        if not (self.path / digest).exists():
+            self._write(digest, data)
         return digest
 
     def get(self, name: str) -> Any:
-        with files.untouched():
-            return pickle.loads((self.path / name).read_bytes())
+        """A value by its digest, or a record by its run."""
+        return pickle.loads((self.path / name).read_bytes())
 
-    def save(self, run: str, rank: int, record: Record) -> None:
-        with files.untouched():
-            self._write(f"{run} {rank}", pickle.dumps(record))
-
-    def load(self, run: str, rank: int = 0) -> Record:
-        return self.get(f"{run} {rank}")
+    def save(self, run: str, record: Record) -> None:
+        self._write(run, pickle.dumps(record))
 
     def _write(self, name: str, data: bytes) -> None:
         try:

@@ -49,7 +49,7 @@ class Recorder:
         self.place_is_done = False  # that of the last step
         self.is_beyond = False  # training has had its steps, and may have been cut short
         self._folder, self._run, self._quota = folder, run, quota
-        self._serial = None if run == SERIAL else folder.load(SERIAL)
+        self._serial: Record | None = None if run == SERIAL else folder.get(SERIAL)
         self._follower, self._record = Follower(folder, self.sign), Record()
         self._counts, self._passed_over = Counter[Place](), 0
         self._in_step, self._lock, self._pid = False, threading.RLock(), os.getpid()
@@ -176,7 +176,8 @@ class Recorder:
             ranks, record = world.current(), self._record
             record.cut = cut
             record.divided, record.local_batches = self.share(), ranks.local_batches
-            self._folder.save(self._run, ranks.rank, Record() if _has_own_work() else record)
+            if not _has_own_work():
+                self._folder.save(self._run, record)
 
     def end(self, why: str, line: str = "") -> NoReturn:
         with self._lock:
@@ -185,6 +186,5 @@ class Recorder:
 
 
 def _has_own_work() -> bool:
-    """Such a rank need not do what the serial run does."""
-    ranks = world.current()
-    return ranks.script_knows_rank and ranks.rank > 0
+    """In per-rank mode, the other ranks take the serial weights too, but are not judged."""
+    return world.current().rank > 0

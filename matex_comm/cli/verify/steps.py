@@ -82,7 +82,6 @@ class Steps:
         if not (tf.executing_eagerly() and self._recorder.is_listening()):
             return run()
         inputs = tf.nest.flatten([args, kwargs])
-        # A loader may call a layer without weights, for this rank's batches only.
         learns = layer.trainable_weights if layer.built else False
         if not (learns or isinstance(layer, keras.Model)) or keras.is_pretending():
             return run()

@@ -46,16 +46,11 @@ def findings(serial: Record, other: Record) -> list[Finding]:
 
 
 def judge(
-    serial: Record, ranks: Sequence[Record], controls: Sequence[Record], tolerance: float
+    serial: Record, parallel: Record, controls: Sequence[Record], tolerance: float
 ) -> Verdict:
-    worst: dict[tuple[Place, int, str], Finding] = {}
-    for rank, record in enumerate(ranks):
-        for each in findings(serial, record) if record.steps or not rank else ():
-            if each.difference >= worst.get(each[:3], each).difference:
-                worst[each[:3]] = each
     noise = _Noise([findings(serial, control) for control in controls])
     verdict = Verdict()
-    for each in worst.values():
+    for each in findings(serial, parallel):
         size, place = each.difference.size, each.place
         if size > tolerance and size <= _MARGIN * (explained := noise.like(each)):
             verdict.rounding.append(each)
