@@ -69,6 +69,7 @@ cdef struct Engine:
     int64_t segment_bytes
     int window, compression, error
     uint64_t history  # a hash of all the buckets started so far
+    int64_t checked  # how many buckets all ranks are known to have started
     bint stopping
 
 cdef Engine engine
@@ -288,12 +289,27 @@ cdef void help_buckets() noexcept nogil:
         pthread_mutex_unlock(&engine.lock)
 
 
-cdef void check_buckets(const char* what) noexcept nogil:
-    """End a round of starts: halt unless all ranks have started the same buckets."""
-    enter(what)
-    exchange(mix(FINISH, engine.history), 0, NULL, 0)
-    counters.rounds += 1
-    leave(0)
+cdef void let_go_of_members() noexcept nogil:
+    """After an abort the sums mean nothing, and memory that we do not hold may be freed."""
+    cdef int64_t number
+    pthread_mutex_lock(&engine.lock)
+    for number in range(engine.oldest, counters.buckets):
+        if buckets[engine.queue[number % MAX_SLOTS]].release == NULL:
+            buckets[engine.queue[number % MAX_SLOTS]].size = 0
+    pthread_mutex_unlock(&engine.lock)
+
+
+cdef bint await_bucket(Bucket* bucket, bint ends_round, const char* what) noexcept nogil:
+    """Wait for the sums, once it is clear that all ranks have started the same buckets."""
+    if ends_round or bucket.number >= engine.checked:
+        enter(what)
+        if exchange(mix(FINISH, engine.history), 0, NULL, 0):
+            engine.checked = counters.buckets
+            counters.rounds += ends_round
+        leave(0)
+    if not aborts.is_known:
+        finish_bucket(bucket, what)
+    return not aborts.is_known
 
 
 cdef void finish_bucket(Bucket* bucket, const char* what) noexcept nogil:
@@ -324,7 +340,8 @@ def connect(MPI, headers, lockstep, between_hosts, dict layout):
     open_lockstep()
     pthread_mutex_init(&engine.lock, NULL)
     pthread_cond_init(&engine.work, NULL)
-    engine.notices = <Notice*>map_region(2 * MAX_SLOTS, MAX_SLOTS * job.local_size * sizeof(Notice))
+    guard_forks()
+    engine.notices = <Notice*>map_region(NOTICES_REGION, MAX_SLOTS * job.local_size * sizeof(Notice))
     if engine.notices == NULL:
         raise MemoryError
 
@@ -361,7 +378,10 @@ def stop_progress():
 include "core/buffers_api.pxi"
 include "core/tensorflow_api.pxi"
 include "core/kernels.pxi"
+include "core/dealing.pxi"
+include "core/pool.pxi"
 include "core/updates.pxi"
+include "core/orders.pxi"
 include "core/in_place.pxi"
 include "core/gpu.pxi"
 include "core/xla.pxi"

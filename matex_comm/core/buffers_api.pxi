@@ -49,9 +49,12 @@ cdef class Allreduce:
         """Wait for the sums; with `check`, first make sure that all ranks started the same."""
         with nogil:
             if check:
-                check_buckets("an allreduce")
-            finish_bucket(self.bucket, "an allreduce")
+                await_bucket(self.bucket, True, "an allreduce")
+            else:
+                finish_bucket(self.bucket, "an allreduce")
         self.finished = True
+        if aborts.is_known:
+            raise Aborted
 
     def copy_to(self, list arrays):
         """After `wait`: write the sums into arrays of the sizes that went in."""

@@ -39,7 +39,9 @@ cdef void by_nccl(Call* call, Piece* pieces, int count, Rows rows, void* stream)
         signature = mix(signature, pieces[i].size)
         rows.size += 0 if call.action == GATHER_PIECE else pieces[i].size
     enter(call.what)
-    exchange(signature, rows.size, NULL, 0)
+    if not exchange(signature, rows.size, NULL, 0):
+        leave(0)
+        return
     on_gpu(nccl.GroupStart())
     if call.action == GATHER_PIECE:
         for i in range(job.size):

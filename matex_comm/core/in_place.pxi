@@ -41,7 +41,7 @@ cdef void gather_piece(Call* call, Piece whole, Rows rows) noexcept nogil:
     enter(call.what)
     grow_scratch(rows.size)  # MPI sends from no buffer that it receives into
     copy(scratch, whole.data + rows.offset, rows.size)
-    if begin_gather(call.dtype, scratch, rows.size, 1) != whole.size:
+    if begin_gather(call.dtype, scratch, rows.size, 1) != whole.size and not aborts.is_known:
         halt(MISMATCH, 0)
     end_gather(whole.data, scratch, 1)
     leave(rows.size)
@@ -60,10 +60,7 @@ cdef void on_host(Call* call, Piece* pieces, int count, Rows rows) noexcept nogi
         for i in range(count):
             add_member(bucket, pieces[i].data, pieces[i].size, NULL)
         start_bucket(bucket)
-    else:
-        if call.check:
-            check_buckets(call.what)
-        finish_bucket(bucket, call.what)
+    elif await_bucket(bucket, call.check, call.what):
         for i in range(count):
             member = &bucket.members[i]
             if member.data != pieces[i].data:  # then it may have been freed while we read it

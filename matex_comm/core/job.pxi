@@ -77,6 +77,7 @@ cdef struct Counters:
 cdef struct Watch:  # read by the watchdog's thread
     int64_t since  # when the present wait began; 0 when there is none
     int64_t fault, code
+    bint is_idle  # the wait is a worker's for its next order, and so no stall
     char what[WHAT_BYTES]
 
 cdef struct Record:
@@ -129,10 +130,17 @@ cdef void end_wait(Event event, int64_t slot, int64_t size) noexcept nogil:
     record(event, slot, since, size)
 
 
+cdef inline int64_t patience() noexcept nogil:
+    """The nanoseconds for which an idle worker stays awake, as the next step most often follows."""
+    return 0 if job.crowded else 3000000
+
+
 cdef void give_way() noexcept nogil:
     """Pause inside a wait: hardly at all at first, and longer once the others are late."""
     cdef int64_t waited = now() - load_acquire(&watch.since)
-    if job.crowded and waited > 200000:
+    if watch.is_idle and waited > patience():
+        nap(min(max(waited // 16000, 50), 20000))
+    elif job.crowded and waited > 200000:
         nap(min(max(waited // 16000, 50), 1000))  # a sixteenth of the wait so far
     elif waited > 50000000:
         nap(1000 if waited > 1000000000 else 50)
@@ -146,6 +154,14 @@ cdef void halt(Fault fault, int64_t code) noexcept nogil:
     store_release(&watch.fault, fault)
     while True:
         nap(100000)
+
+
+cdef void* allocate(int64_t size) noexcept nogil:
+    """Zeros, for the caller to free."""
+    cdef void* memory = calloc(max(size, 1), 1)
+    if memory == NULL:
+        halt(NO_MEMORY, size)
+    return memory
 
 
 cdef void record(Event event, int64_t slot, int64_t begin, int64_t size) noexcept nogil:
@@ -212,7 +228,7 @@ def rounds():
 
 def watched():
     """(seconds in the present wait, what it is for, the fault, the fault's code)."""
-    cdef int64_t since = load_acquire(&watch.since)
+    cdef int64_t since = 0 if watch.is_idle else load_acquire(&watch.since)
     what = (<bytes>(<char*>watch.what)).decode(errors="replace")
     return (now() - since) / 1e9 if since else 0.0, what, FAULTS[load_acquire(&watch.fault)], watch.code
 

@@ -1,9 +1,6 @@
 # TensorFlow's ops. Input 0 of each is a resource that no kernel reads: TensorFlow runs the ops
 # that share a resource in program order, across function calls too, and that keeps ranks in step.
 
-cdef enum:
-    SAMPLED_BYTES = 1 << 18
-
 cdef struct Kernel:
     int32_t number  # a bucket's slot
     int32_t flag
@@ -27,18 +24,6 @@ cdef void delete_kernel(void* kernel) noexcept nogil:
     free(kernel)
 
 
-cdef char* scratch = NULL  # for the holder of the lockstep lock
-cdef int64_t scratch_bytes = 0
-
-
-cdef void grow_scratch(int64_t size) noexcept nogil:
-    global scratch, scratch_bytes
-    if size >= scratch_bytes:
-        scratch, scratch_bytes = <char*>realloc(scratch, size + LINE), size + LINE
-        if scratch == NULL:
-            halt(NO_MEMORY, size)
-
-
 cdef void pass_through(void* context, int first) noexcept nogil:
     cdef Tensor x
     cdef int i
@@ -49,37 +34,15 @@ cdef void pass_through(void* context, int first) noexcept nogil:
         tf.DeleteTensor(x.handle)
 
 
-cdef bint read_rows(void* context, Span* span, Tensor* x) noexcept nogil:
-    """Read the inputs of an op on rows. False when it is done: failed, or passed through whole."""
-    if not (read_value(context, 1, span, sizeof(Span)) and read_input(context, 2, x)):
-        return False
-    if span.parts > 1:
-        return True
-    tf.SetOutput(context, 0, x.handle, status())
-    tf.DeleteTensor(x.handle)
-    return False
-
-
-cdef void scatter_kernel(void* state, void* context) noexcept nogil:
-    cdef Span span
-    cdef Tensor x
-    memset(&span, 0, sizeof(Span))
-    if read_rows(context, &span, &x):
-        if x.rank == 0 or x.dims[0] != span.total:
-            refuse(context, "matex: a tensor's first axis is not the batch that is being split")
-        else:
-            x.dims[0] = span.stop - span.start
-            copy(new_output(context, 0, &x), x.data + span.start * bytes_from(&x, 1), bytes_from(&x, 0))
-        tf.DeleteTensor(x.handle)
-
-
 cdef void gather_kernel(void* state, void* context) noexcept nogil:
     cdef Span span
     cdef Tensor x
     cdef int64_t sent
-    if not read_rows(context, &span, &x):
+    if not (read_value(context, 1, &span, sizeof(Span)) and read_input(context, 2, &x)):
         return
-    if x.rank == 0:
+    if span.parts <= 1:
+        tf.SetOutput(context, 0, x.handle, status())
+    elif x.rank == 0:
         refuse(context, "matex: a scalar has no rows to gather")
     else:
         sent = bytes_from(&x, 0)
@@ -87,6 +50,7 @@ cdef void gather_kernel(void* state, void* context) noexcept nogil:
         x.dims[0] = begin_gather(x.dtype, x.data, x.dims[0], bytes_from(&x, 1))
         end_gather(new_output(context, 0, &x), x.data, bytes_from(&x, 1))
         leave(sent)
+        gave_up(context)
     tf.DeleteTensor(x.handle)
 
 
@@ -117,6 +81,7 @@ cdef void sum_kernel(void* state, void* context) noexcept nogil:
         at += bytes_from(&x, 0)
         tf.DeleteTensor(x.handle)
     leave(size)
+    gave_up(context)
 
 
 cdef void count_kernel(void* state, void* context) noexcept nogil:
@@ -125,25 +90,20 @@ cdef void count_kernel(void* state, void* context) noexcept nogil:
         add_arithmetic(amounts[0], amounts[1])
 
 
-cdef void share_kernel(void* state, void* context) noexcept nogil:
-    pass_through(context, 2)
-
-
 cdef int64_t first_rows = 0
 
 
 def take_rows():
-    """The rows of the first data that the ranks have compared since the last call, or 0."""
+    """The rows of the first data that has entered a graph since the last call, or 0."""
     global first_rows
     rows, first_rows = first_rows, 0
     return rows
 
 
-cdef bint inputs_match(void* context, int first, bint thorough, bint* same) noexcept nogil:
-    """Compare fingerprints. Of a large tensor, a different sample is taken each time."""
+cdef bint inputs_match(void* context, int first, bint* same) noexcept nogil:
+    """Compare fingerprints."""
     global first_rows
     cdef uint64_t signature = AGREE, digest = 0
-    cdef int64_t size, stride
     cdef Tensor x
     cdef int i, axis
     for i in range(first, tf.NumInputs(context)):
@@ -151,10 +111,8 @@ cdef bint inputs_match(void* context, int first, bint thorough, bint* same) noex
             return False
         if x.rank and i == first and not first_rows:
             first_rows = x.dims[0]
-        size = bytes_from(&x, 0)
-        stride = 1 if thorough else 1 + size // SAMPLED_BYTES
         signature = mix(mix(signature, x.dtype), x.rank)
-        digest = mix(digest, fingerprint(x.data, size, stride, mix(0, exchanges) % <uint64_t>stride))
+        digest = mix(digest, fingerprint(x.data, bytes_from(&x, 0), 1, 0))
         for axis in range(x.rank):
             digest = mix(digest, x.dims[axis])
         tf.DeleteTensor(x.handle)
@@ -175,7 +133,7 @@ cdef void agree_kernel(void* state, void* context) noexcept nogil:
     if not read_value(context, 1, &root, sizeof(root)):
         return
     enter(kernel.what)
-    if root < 0 and not inputs_match(context, 2, kernel.flag or counters.rounds < 2, &same):
+    if root < 0 and not inputs_match(context, 2, &same):
         leave(0)
         return
     counters.repairs += not same
@@ -200,7 +158,7 @@ cdef void same_kernel(void* state, void* context) noexcept nogil:
     cdef bint same = True, read
     cdef Tensor answer
     enter((<Kernel*>state).what)
-    read = inputs_match(context, 1, True, &same)
+    read = inputs_match(context, 1, &same)
     leave(0)
     if read:
         answer.dtype, answer.rank = 10, 0  # TensorFlow's bool
@@ -245,9 +203,9 @@ cdef void wait_kernel(void* state, void* context) noexcept nogil:
     if not bucket.stage or bucket.size != tf.NumInputs(context) - 2:
         refuse(context, "matex: two steps are reducing gradients at once; run them in turn")
         return
-    if kernel.flag:
-        check_buckets(kernel.what)
-    finish_bucket(bucket, kernel.what)
+    await_bucket(bucket, kernel.flag, kernel.what)
+    if gave_up(context):
+        return
     for i in range(bucket.size):
         if not read_input(context, i + 2, &x):
             return
@@ -309,10 +267,11 @@ def register_ops(path):
     bind_tensorflow(path)
     rows, one, many = b"span: int64; x: T", b"T: type", b"N: int >= 1; T: type"
     spanned = b"span: int64; x: N * T"
-    register(b"MatexScatter", scatter_kernel, unknown_shapes, rows, b"y: T", one)
     register(b"MatexGather", gather_kernel, unknown_shapes, rows, b"y: T", one)
     register(b"MatexSum", sum_kernel, same_shapes, spanned, b"y: N * T", many)
-    register(b"MatexShare", share_kernel, same_shapes, rows, b"y: T", one)
+    register(b"MatexShare", share_kernel, unknown_shapes, b"x: T", b"y: T", b"T: list(type)")
+    window = b"x: T; shape: int32; begin: int32; size: int32"
+    register(b"MatexDeal", deal_kernel, unknown_shapes, window, b"y: T", one)
     register(b"MatexCount", count_kernel, unknown_shapes, b"amounts: double", b"", b"")
     register(
         b"MatexUpdate", update_kernel, unknown_shapes, b"program: int64; x: N * float",

@@ -4,6 +4,10 @@ from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mlock, mmap, munmap,
 )
 
+cdef extern from "<sys/mman.h>" nogil:
+    enum: MREMAP_MAYMOVE, MREMAP_FIXED
+    void* mremap(void*, size_t, size_t, int, void*)
+
 cdef extern from "<malloc.h>" nogil:
     enum: M_ARENA_MAX, M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
     int mallopt(int, int)
@@ -12,7 +16,11 @@ cdef enum:
     PAGE = 1 << 16  # a multiple of every target's page size
     PRIVATE = -1
     REGION_BITS = 38
-    POOL_REGION = 2 * MAX_SLOTS + 2  # and then one for each block of the pool
+    NOTICES_REGION = 2 * MAX_SLOTS  # each bucket has two before it
+    MAILBOX_REGION = 2 * MAX_SLOTS + 1
+    ABORTS_REGION = 2 * MAX_SLOTS + 2
+    DEAL_REGION = 2 * MAX_SLOTS + 3
+    POOL_REGION = 2 * MAX_SLOTS + 4  # and then one for each block of the pool
     MAX_BLOCKS = 8192
 
 # The arena is a sparse file with a fixed region for each buffer, so ranks never negotiate a place.
@@ -22,6 +30,7 @@ cdef struct Buffer:
     char* data
     int64_t capacity
     bint known_to_cuda
+    bint is_detached  # a fork has made it this process's own copy
 
 cdef struct Cuda:
     int (*push)(void*) noexcept nogil
@@ -58,13 +67,13 @@ cdef bint tell_cuda(Buffer* buffer, bint pin) noexcept nogil:
 
 cdef void reserve(Buffer* buffer, int64_t region, int64_t size) noexcept nogil:
     """Make the buffer hold `size` bytes. Once it is large enough, this does nothing."""
-    if size <= buffer.capacity:
+    if size <= buffer.capacity and not buffer.is_detached:
         return
     if buffer.data != NULL:
         if buffer.known_to_cuda:
             tell_cuda(buffer, False)
         munmap(buffer.data, buffer.capacity)
-    buffer.capacity = round_up(size, PAGE)
+    buffer.capacity, buffer.is_detached = round_up(size, PAGE), False
     buffer.data = map_region(region, buffer.capacity)
     if buffer.data == NULL:
         halt(NO_MEMORY, size)
@@ -74,6 +83,20 @@ cdef void reserve(Buffer* buffer, int64_t region, int64_t size) noexcept nogil:
         counters.pinned_bytes += buffer.capacity
     else:
         counters.unpinned_bytes += buffer.capacity
+
+
+cdef void detach(Buffer* buffer) noexcept nogil:
+    """Put a private copy in the place of shared memory, under the eyes of any that read it."""
+    cdef char* own
+    if job.arena < 0 or buffer.data == NULL or buffer.is_detached:
+        return
+    own = map_region(PRIVATE, buffer.capacity)
+    if own == NULL:
+        halt(NO_MEMORY, buffer.capacity)
+    memcpy(own, buffer.data, buffer.capacity)
+    if mremap(own, buffer.capacity, buffer.capacity, MREMAP_MAYMOVE | MREMAP_FIXED, buffer.data) == MAP_FAILED:
+        halt(NO_MEMORY, buffer.capacity)
+    buffer.is_detached = True
 
 
 def keep_freed_memory():

@@ -13,6 +13,8 @@ cdef struct Mpi:
     int (*Iallgatherv)(
         const void*, int, Handle, void*, const int*, const int*, Handle, Handle, Handle*
     ) noexcept nogil
+    int (*Isend)(const void*, int, Handle, int, int, Handle, Handle*) noexcept nogil
+    int (*Irecv)(void*, int, Handle, int, int, Handle, Handle*) noexcept nogil
     int (*Test)(Handle*, int*, void*) noexcept nogil
     int (*Op_create)(Reduction, int, Handle*) noexcept nogil
     void* in_place
@@ -42,6 +44,8 @@ cdef int bind_mpi(MPI, headers, lockstep, between_hosts) except -1:
     bind_as_linked(library, "MPI_Ibcast", &mpi.Ibcast)
     bind_as_linked(library, "MPI_Iallgather", &mpi.Iallgather)
     bind_as_linked(library, "MPI_Iallgatherv", &mpi.Iallgatherv)
+    bind_as_linked(library, "MPI_Isend", &mpi.Isend)
+    bind_as_linked(library, "MPI_Irecv", &mpi.Irecv)
     bind_as_linked(library, "MPI_Test", &mpi.Test)
     bind_as_linked(library, "MPI_Op_create", &mpi.Op_create)
     mpi.in_place = <void*><intptr_t>int(MPI.IN_PLACE)

@@ -55,6 +55,7 @@ cdef extern from *:
 cdef enum:
     MAX_DIMS = 32
     INVALID_ARGUMENT = 3
+    ABORTED = 10
 
 cdef struct Tensor:
     void* handle
@@ -63,6 +64,8 @@ cdef struct Tensor:
     int64_t[MAX_DIMS] dims
 
 cdef Tf tf
+cdef const char* ABORT_MESSAGE = "matex: another rank has failed in this step"
+ABORTED_TEXT = ABORT_MESSAGE.decode()
 
 
 cdef int bind_tensorflow(path) except -1:
@@ -98,6 +101,14 @@ cdef bint refuse(void* context, const char* message) noexcept nogil:
     tf.SetStatus(status(), INVALID_ARGUMENT, message)
     tf.OpKernelContext_Failure(context, status())
     return False
+
+
+cdef bint gave_up(void* context) noexcept nogil:
+    """Fail the op, if a collective has been aborted."""
+    if aborts.is_known:
+        tf.SetStatus(status(), ABORTED, ABORT_MESSAGE)
+        tf.OpKernelContext_Failure(context, status())
+    return aborts.is_known
 
 
 cdef bint read_input(void* context, int index, Tensor* tensor) noexcept nogil:

@@ -1,15 +1,10 @@
 # The optimizer's arithmetic, in one pass, divided among the ranks of a host.
 #
-# Each rank writes its part of the new values into a block of shared memory, and all then lend the
-# whole block to TensorFlow, which never writes to memory that it does not own. So every variable
-# is whole on every rank at all times, and nothing is gathered. A block is used again only when no
-# rank has a tensor in it.
+# Each rank writes its part of a new value into a block of the pool, and all then lend the whole
+# block to TensorFlow. So every variable is whole on every rank at all times, and nothing is gathered.
 #
 # The gradient of a layer whose weights are split arrives as this rank's rows. Those are then its
 # part of the update. Between hosts its variables are such rows too, and nothing is shared.
-
-from posix.mman cimport MADV_REMOVE, madvise
-from posix.unistd cimport getpid
 
 cdef extern from *:
     """
@@ -61,7 +56,6 @@ cdef enum:
     ALL_ROWS = 2  # the op's flag
     MAX_STEPS = 128
     STRIP = 128  # elements: all of a formula's intermediate values then stay in the nearest cache
-    IDLE_UPDATES = 1024  # after which a free block's memory goes back to the system
 
 # The steps of a formula, by code. Each but the last two is TensorFlow's op of that name.
 FORMULA_STEPS = """
@@ -78,82 +72,7 @@ cdef struct Formula:
     int64_t like  # an input that has the outputs' shape
     int64_t size  # steps, which follow
 
-cdef struct Post:  # what a rank tells the others on its host at a barrier: one cache line
-    int64_t arrivals
-    uint64_t[2] signature  # two take turns, as a rank is never more than one barrier ahead
-    int64_t[2] block
-    int64_t[3] padding
-
-cdef struct Block:
-    char* data
-    int64_t size, last_used
-
-cdef struct Pool:
-    Post* posts
-    int64_t* loans  # for each block, over all ranks of the host
-    Block[MAX_BLOCKS] blocks
-    int64_t size, updates
-    int process
-
-cdef Pool pool
 cdef const char* WRONG_SHAPE = "matex: a gradient or a variable does not have the shape declared for it"
-
-
-cdef int64_t meet_on_host(uint64_t signature, int64_t block) noexcept nogil:
-    """Wait for the host's ranks, and return the first one's `block`."""
-    cdef Post* mine = &pool.posts[job.local_rank]
-    cdef int64_t arrivals = mine.arrivals + 1
-    cdef int rank
-    mine.signature[arrivals & 1], mine.block[arrivals & 1] = signature, block
-    store_release(&mine.arrivals, arrivals)
-    for rank in range(job.local_size):
-        while load_acquire(&pool.posts[rank].arrivals) < arrivals:
-            help_buckets()
-            give_way()
-        if pool.posts[rank].signature[arrivals & 1] != signature:
-            halt(MISMATCH, 0)
-    return pool.posts[0].block[arrivals & 1]
-
-
-cdef int64_t free_block(int64_t size) noexcept nogil:
-    """One of this size, or else the next new one; -1 when there can be no more."""
-    cdef int64_t i, found = pool.size
-    cdef Block* block
-    for i in range(pool.size):
-        block = &pool.blocks[i]
-        if load_acquire(&pool.loans[i]):
-            block.last_used = pool.updates
-        elif block.size == size and found == pool.size:
-            found, block.last_used = i, pool.updates
-        elif pool.updates - block.last_used == IDLE_UPDATES:
-            madvise(block.data, block.size, MADV_REMOVE)
-    return found if found < MAX_BLOCKS else -1
-
-
-cdef int64_t take_block(uint64_t signature, int64_t size) noexcept nogil:
-    """The block for an update, which is the same on all ranks of the host; -1 for none."""
-    cdef int64_t index, posts = job.local_size * sizeof(Post)
-    if job.local_size == 1:
-        return -1
-    if pool.posts == NULL:
-        pool.posts = <Post*>map_region(POOL_REGION, posts + MAX_BLOCKS * sizeof(int64_t))
-        if pool.posts == NULL:
-            halt(NO_MEMORY, posts)
-        pool.loans, pool.process = <int64_t*>(<char*>pool.posts + posts), getpid()
-    pool.updates += 1
-    index = meet_on_host(signature, -1 if job.local_rank else free_block(size))
-    if index == pool.size:
-        pool.blocks[index] = Block(map_region(POOL_REGION + 1 + index, size), size, pool.updates)
-        if pool.blocks[index].data == NULL:
-            halt(NO_MEMORY, size)
-        pool.size += 1
-        counters.allocations += 1
-    return index
-
-
-cdef void end_block_loan(void* data, size_t size, void* loans) noexcept nogil:
-    if getpid() == pool.process:  # and not a fork of it, whose tensors were never counted
-        atomic_add(<int64_t*>loans, -1)
 
 
 cdef inline bint is_rows(Formula* formula, Tensor* x) noexcept nogil:
@@ -210,81 +129,73 @@ cdef inline Formula* following(Formula* formula) noexcept nogil:
     return <Formula*>(<Step*>(formula + 1) + formula.size)
 
 
-cdef int64_t bytes_stored(Formula* formula, Formula* end, Tensor* inputs, bint takes_rows) noexcept nogil:
-    """-1 if an input lacks the size that was declared for it."""
-    cdef int64_t i, row, mine, size = 0
+cdef bint measure_outputs(Formula* formula, Formula* end, Tensor* inputs, bint takes_rows, int64_t* sizes) noexcept nogil:
+    """Find the bytes of each output. False if an input lacks the size that was declared for it."""
+    cdef int64_t i, row, mine
     cdef Step* steps
     cdef Tensor* x
     while formula < end:
         steps, row = <Step*>(formula + 1), row_of(formula, inputs)
         if (row and not takes_rows) or not inputs[formula.like].rank:
-            return -1
+            return False
         mine = boundary(formula.count, row, job.rank + 1, job.size)
         mine -= boundary(formula.count, row, job.rank, job.size)
         for i in range(formula.size):
             if steps[i].code == STORE:
-                size += round_up(formula.count * sizeof(float), LINE)
+                sizes[steps[i].b] = formula.count * sizeof(float)
             elif steps[i].code == LOAD:
                 x = &inputs[steps[i].a]
                 if is_rows(formula, x) and bytes_from(x, 0) != mine * <int64_t>sizeof(float):
-                    return -1
+                    return False
         formula = following(formula)
-    return size
-
-
-cdef float* lend(void* context, int index, Tensor* like, int64_t block, int64_t at) noexcept nogil:
-    cdef char* data = pool.blocks[block].data + at
-    atomic_add(&pool.loans[block], 1)
-    cdef void* loan = tf.NewTensor(
-        FLOAT32, like.dims, like.rank, data, bytes_from(like, 0), end_block_loan, &pool.loans[block]
-    )
-    tf.SetOutput(context, index, loan, status())
-    tf.DeleteTensor(loan)
-    return <float*>data
+    return True
 
 
 cdef void update(void* context, Kernel* kernel, Tensor* program, Tensor* inputs, float** outputs) noexcept nogil:
     cdef Formula* formula = <Formula*>program.data
     cdef Formula* end = <Formula*>(program.data + bytes_from(program, 0))
-    cdef int64_t i, block, row, part, parts, first, last, at = 0
-    cdef int64_t size = bytes_stored(formula, end, inputs, kernel.flag)
+    cdef int64_t i, row, part, parts, first, last
+    cdef int64_t* sizes = <int64_t*>allocate(kernel.number * sizeof(int64_t))
     cdef uint64_t signature = fingerprint(program.data, bytes_from(program, 0), 1, 0)
     cdef float[MAX_STEPS * STRIP + LINE] space
     cdef float* room = <float*>round_up(<intptr_t>&space[0], LINE)
+    cdef bint is_shared
     cdef Step* steps
     cdef Tensor like
-    if size < 0:
+    if not measure_outputs(formula, end, inputs, kernel.flag, sizes):
+        free(sizes)
         refuse(context, WRONG_SHAPE)
         return
     enter(kernel.what)
-    block = take_block(signature, round_up(size, PAGE))
+    is_shared = take_blocks(signature, sizes, kernel.number)
+    free(sizes)
     end_wait(COLLECTIVE, -1, 0)
-    while formula < end:
+    while formula < end and not aborts.is_known:
         steps, like, row = <Step*>(formula + 1), inputs[formula.like], row_of(formula, inputs)
         if row:
             like.dims[0] = formula.count // row
         for i in range(formula.size):
-            if steps[i].code == STORE and block < 0:
-                outputs[steps[i].b] = <float*>new_output(context, steps[i].b, &like)
+            if steps[i].code == STORE and is_shared:
+                outputs[steps[i].b] = <float*>lend_block(context, steps[i].b, &like)
             elif steps[i].code == STORE:
-                outputs[steps[i].b] = lend(context, steps[i].b, &like, block, at)
-                at += round_up(bytes_from(&like, 0), LINE)
+                outputs[steps[i].b] = <float*>new_output(context, steps[i].b, &like)
         part, parts = job.local_rank, job.local_size
-        if block < 0 and not row:
+        if not (is_shared or row):
             part, parts = 0, 1
         first = boundary(formula.count, row, part, parts)
         last = boundary(formula.count, row, part + 1, parts)
         evaluate(formula, inputs, outputs, first, last, room)
-        for i in range(formula.size if block < 0 and row else 0):  # the script keeps every block
+        for i in range(formula.size if row and not is_shared else 0):  # the script keeps every block
             if steps[i].code == STORE:
                 begin_wait(kernel.what)
                 begin_gather(signature, <char*>(outputs[steps[i].b] + first), last - first, sizeof(float))
                 end_gather(<char*>outputs[steps[i].b], <char*>(outputs[steps[i].b] + first), sizeof(float))
         formula = following(formula)
     begin_wait(kernel.what)
-    if block >= 0:
-        meet_on_host(signature, -1)
+    if is_shared:
+        finish_blocks(signature)
     leave(0)
+    gave_up(context)
 
 
 cdef void update_rows(void* context, Tensor* program, Tensor* inputs, float** outputs) noexcept nogil:

@@ -71,11 +71,19 @@ cdef struct StreamQuery:
     void* context
     void* stream
 
+cdef struct Failure:
+    size_t struct_size
+    void* extensions
+    const char* message
+    int code
+
 cdef struct Xla:
     size_t struct_size
     void* extensions
     Version version
-    void* unused[4]
+    void* internals
+    void* (*new_error)(Failure*) noexcept nogil
+    void* unused[2]
     void* (*register_handler)(Registration*) noexcept nogil
     void* (*get_stream)(StreamQuery*) noexcept nogil
 
@@ -85,6 +93,7 @@ cdef Xla* xla
 cdef void* handle(Frame* frame, bint is_on_device) noexcept nogil:
     """Returns NULL, or an error of XLA's."""
     cdef StreamQuery query = StreamQuery(sizeof(StreamQuery), NULL, frame.context, NULL)
+    cdef Failure failure = Failure(sizeof(Failure), NULL, ABORT_MESSAGE, ABORTED)
     cdef Call call
     cdef Piece* pieces
     cdef XlaBuffer* result
@@ -118,7 +127,7 @@ cdef void* handle(Frame* frame, bint is_on_device) noexcept nogil:
     else:
         on_host(&call, pieces, count, rows)
     free(pieces)
-    return NULL
+    return xla.new_error(&failure) if aborts.is_known else NULL
 
 
 cdef void* handle_on_host(Frame* frame) noexcept nogil:

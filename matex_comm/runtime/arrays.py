@@ -1,8 +1,23 @@
-"""The core's allreduce on NumPy arrays."""
+"""NumPy arrays as the core takes them, and its allreduce on them."""
+
+import math
+from typing import Any
 
 import numpy as np
 
 from matex_comm import _core
+
+_ALIGNMENT = 64  # TensorFlow copies an array that lacks it
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array whose memory has not been touched."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
 
 
 class Reduction:

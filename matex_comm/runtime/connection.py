@@ -11,7 +11,7 @@ import warnings
 from typing import Any
 
 from matex_comm import __version__, _core
-from matex_comm.runtime import cores, launcher, log, settings, shards, world
+from matex_comm.runtime import cores, launcher, log, settings, world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.runtime.launcher import Launch
 
@@ -134,12 +134,14 @@ def _check_protocol(mpi: Any, launch: Launch) -> None:
         log.notice(f"{pair}. If MPI now fails to start, they do not match. {MATCH_THE_LAUNCHER}")
 
 
-def connect(launch: Launch) -> Connection:
+def connect(launch: Launch, per_rank: bool = True) -> Connection:
+    """Rank 0's `per_rank` holds for all."""
     start_mpi(launch)
     mpi, chosen = load_mpi(), settings.current()
     everyone = mpi.COMM_WORLD.Dup()
     host = everyone.Split_type(mpi.COMM_TYPE_SHARED, key=everyone.rank)
-    share = cores.take_share(everyone, host, launch)
+    served = not everyone.bcast(per_rank)
+    share = cores.take_share(everyone, host, launch, runs_script=served and everyone.rank == 0)
     hosts = everyone.allgather(socket.gethostname())
     if pretend := os.environ.get(PRETEND_HOSTS):
         hosts = pretend.split(",")
@@ -169,8 +171,7 @@ def connect(launch: Launch) -> Connection:
     gpus = tuple(path for path in sorted(glob.glob(_GPU_FILES)) if os.access(path, os.R_OK))
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     ranks.views = everyone.allgather(world.View(hosts[everyone.rank], listed, gpus))
-    ranks.shards = shards.Store(everyone.Dup())
-    ranks.local_batches = chosen.batch == "local"
+    ranks.served, ranks.local_batches = served, chosen.batch == "local" and not served
     facts = {settings.PREFIX + k.upper(): v for k, v in dataclasses.asdict(chosen).items()}
     ranks.require_same(
         {"the version of matex-comm": __version__, **facts},

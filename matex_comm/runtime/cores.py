@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +38,13 @@ def share_of(masks: list[list[int]], rank: int) -> list[int]:
     return mask[len(mask) * place // len(peers) : len(mask) * (place + 1) // len(peers)]
 
 
-def take_share(everyone: Any, host: Any, launch: launcher.Launch) -> Share:
+@contextlib.contextmanager
+def narrowed() -> Iterator[None]:
+    """Around the making of TensorFlow's thread pools."""
+    yield
+
+
+def take_share(everyone: Any, host: Any, launch: launcher.Launch, runs_script: bool) -> Share:
     """Bind this process, and size its thread pools. All ranks call this together."""
     masks, serial = _masks(everyone, host, launch)
     share = share_of(masks, host.rank)

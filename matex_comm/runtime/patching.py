@@ -54,6 +54,18 @@ def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     wrapt.register_post_import_hook(lambda module: None if _undone else callback(module), name)
 
 
+def before_import(name: str, callback: Callable[[], None]) -> None:
+    """Call `callback()` as the module's import begins, or now if it has begun."""
+
+    class Finder:
+        def find_spec(self, wanted: str, path: object = None, target: object = None) -> None:
+            if wanted == name and waiting and not _undone:
+                waiting.pop()()
+
+    waiting = [callback]
+    callback() if name in sys.modules else sys.meta_path.insert(0, Finder())
+
+
 def undo_all() -> None:
     """Put every original back, and apply none of the patches that still wait for an import."""
     global _undone

@@ -41,11 +41,14 @@ class World:
     threads: int = 1  # the most that any rank computes on
     serial_cores: int = 0  # that the script would have alone on rank 0's host; 0 if not bound
     sharers: int = 1  # the fewest ranks that share any host's memory
-    shards: Any = None  # the `shards.Store`
+    served: bool = False  # rank 0 alone runs the script, and the others are its workers
     local_batches: bool = False
-    script_knows_rank: bool = False
     patient: int = 0
     alone: int = 0  # depth of `matex_comm.alone()`
+
+    @property
+    def is_worker(self) -> bool:
+        return self.served and self.rank > 0
 
     def name(self, rank: int | None = None) -> str:
         rank = self.rank if rank is None else rank
@@ -116,9 +119,15 @@ def make_current(world: World) -> None:
     _world = world
 
 
+def rows_of(rank: int, total: int, size: int | None = None) -> slice:
+    """A rank's consecutive part of so many rows. Parts differ by one row at most, larger first."""
+    each, spare = divmod(total, size or _world.size)
+    return slice(*(each * r + min(r, spare) for r in (rank, rank + 1)))
+
+
 def use_local_batches() -> bool:
-    """Let each rank feed its own batch from now on, unless the user has asked for global ones."""
-    if settings.current().batch == "global":
+    """Let each rank feed its own batch from now on, if each runs the script and none forbids it."""
+    if _world.served or settings.current().batch == "global":
         return False
     if _world.size > 1 and not _world.local_batches:
         log.notice("DataSet gives each rank a shard, so each rank feeds its own batch.")

@@ -118,7 +118,11 @@ def engage(restart: bool = False) -> None:
         os._exit(2)
 
     if not _proves_alone(launch):
-        session.begin(launch)
+        session.begin(
+            launch,
+            per_rank=os.environ.get("MATEX_BATCH") == "local"
+            or os.environ.get("MATEX_FILES") == "all",
+        )
 
 
 def _proves_alone(launch: launcher.Launch) -> bool:

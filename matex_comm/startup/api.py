@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 from matex_comm.runtime import world
-from matex_comm.startup import session
 
 
 def rank() -> int:
@@ -35,6 +34,4 @@ def alone() -> Iterator[None]:
 
 
 def _asked() -> world.World:
-    if (running := session.current()) and running.world is world.current():
-        running.script_knows_rank()
     return world.current()

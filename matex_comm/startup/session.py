@@ -1,11 +1,11 @@
-"""Puts the layers together for one rank, and takes them apart if the program proves not ours."""
+"""Puts the layers together for one rank."""
 
 import os
 import sys
 import time
-from typing import Any
+from typing import Any, NoReturn
 
-from matex_comm.replicas import effects, files, output, seeds
+from matex_comm.per_rank import output
 from matex_comm.runtime import connection, log, patching, settings, timeline, world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.runtime.failure.ending import Ending
@@ -13,14 +13,13 @@ from matex_comm.runtime.failure.sentinel import Sentinel
 from matex_comm.runtime.failure.watchdog import Watchdog
 from matex_comm.runtime.launcher import Launch
 from matex_comm.runtime.signals import Relay
-from matex_comm.runtime.streams import Streams
-from matex_comm.runtime.turns import Turns
+from matex_comm.serving import orders, tasks, workers
 
 
 class Session:
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, per_rank: bool) -> None:
         chosen, began = settings.current(), time.monotonic()
-        self.link = connection.connect(launch)
+        self.link = connection.connect(launch, per_rank)
         self.world = ranks = self.link.world
         world.make_current(ranks)
         os.register_at_fork(after_in_child=lambda: world.make_current(world.World()))
@@ -28,11 +27,7 @@ class Session:
         sentinel = Sentinel(self.link)
         watchdog = Watchdog(self.link, sentinel)
         self._ending = Ending(self.link, sentinel, watchdog)
-        self._relay = Relay()
-        self._turns = Turns(self.link.control, watchdog)
-        self._streams = Streams(self.link.control)
-        watchdog.chores += [self._relay.tick, self.link.keep_freed_memory, ranks.shards.serve]
-        self._ending.steps += [self._relay.switch_off, self._turns.close, self._streams.close]
+        watchdog.chores.append(self.link.keep_freed_memory)
         self._ending.steps.append(timeline.report_pinning)
         if chosen.timeline:
             trace = timeline.Timeline(ranks, chosen.timeline)
@@ -41,22 +36,26 @@ class Session:
         if chosen.log == "info":
             self._ending.steps.append(lambda: timeline.summarize(ranks, began))
 
-        if not ranks.local_batches:
-            seeds.share()
-        effects.share_input(self._streams)
-        if chosen.output == "rank0" and ranks.rank:
+        if ranks.served:
+            tasks.connect(self.link.control.Dup())
+            self._ending.first_steps += (
+                [tasks.close] if ranks.rank else [orders.dismiss, tasks.close]
+            )
+        else:
+            relay = Relay()
+            watchdog.chores.append(relay.tick)
+            self._ending.steps.append(relay.switch_off)
+        if ranks.is_worker and chosen.output == "rank0":
             output.mute(sentinel.stderr)
-        if chosen.files == "rank0":
-            files.install(ranks.rank, sentinel.scratch, self._turns)
-            effects.install(self._turns, self._streams)
-            self._ending.steps.append(files.finish)
+        elif ranks.served and not ranks.rank:
+            watchdog.chores.append(orders.flush_if_quiet)
+            patching.before_import("tensorflow", workers.announce_tensorflow)
 
         # Each may import the other, so Keras can be ready before TensorFlow is.
         self._keras_waiting: list[Any] | None = []
         patching.when_imported("tensorflow", self._on_tensorflow)
         patching.when_imported("keras", self._on_keras)
         patching.when_imported("tf_keras", self._on_keras)
-        patching.when_imported("horovod", lambda _: self.stand_down("uses horovod itself"))
         hosts = len(set(ranks.hosts))
         log.notice(
             f"{ranks.size} ranks on {hosts} host{'s' * (hosts > 1)}, {self.link.cores} "
@@ -64,42 +63,18 @@ class Session:
             + ("each feeds its own batch." if ranks.local_batches else "they divide each batch.")
         )
 
-    def script_knows_rank(self) -> None:
-        if self.world.script_knows_rank:
-            return
-        self.world.script_knows_rank = True
-        output.unmute()
-        if settings.current().files == "rank0":
-            files.script_knows_rank()
-
-    def stand_down(self, reason: str) -> None:
-        global _session
-        log.notice(f"standing aside, as this program {reason}.")
-        if self._keras_waiting is None:  # TensorFlow has been imported
-            from matex_comm import tensorflow
-
-            tensorflow.withdraw()
-        self._relay.switch_off()
-        self._turns.close()
-        self._streams.close()
-        patching.undo_all()
-        output.unmute()
-        self._ending.withdraw()
-        world.make_current(world.World())
-        _session = None
-
     def _on_tensorflow(self, _: Any) -> None:
         from matex_comm import tensorflow
 
-        tensorflow.install(self.stand_down)
-        self._ending.steps.insert(0, tensorflow.finish)
+        tensorflow.install()
+        self._ending.first_steps.insert(0, tensorflow.finish)
         waiting, self._keras_waiting = self._keras_waiting or [], None
         for keras in waiting:
             self._on_keras(keras)
 
     def _on_keras(self, keras: Any) -> None:
         if keras.backend.backend() != "tensorflow":
-            self.stand_down(f"runs Keras on {keras.backend.backend()}")
+            log.notice(f"standing aside, as this program runs Keras on {keras.backend.backend()}.")
         elif self._keras_waiting is not None:
             self._keras_waiting.append(keras)
         else:
@@ -115,13 +90,13 @@ def current() -> Session | None:
     return _session
 
 
-def begin(launch: Launch) -> None:
+def begin(launch: Launch, per_rank: bool) -> None:
     """Python would swallow an exception here and run the script N times over, so exit instead."""
     global _session
     log.open_for(launch.rank)
     leave = os._exit
     try:
-        _session = Session(launch)
+        _session = Session(launch, per_rank)
     except Exception as error:
         time.sleep(2 if launch.rank else 0)  # rank 0 has most likely met the same, and says so
         if isinstance(error, MatexError):
@@ -129,3 +104,14 @@ def begin(launch: Launch) -> None:
         else:
             sys.__excepthook__(type(error), error, error.__traceback__)
         leave(2)
+    if world.current().is_worker:
+        _work()
+
+
+def _work() -> NoReturn:
+    try:
+        workers.serve()
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        os._exit(1)
+    os._exit(0)

@@ -1,15 +1,14 @@
 """All that knows of TensorFlow and Keras. It imports them only when the script has."""
 
-from collections.abc import Callable
 from typing import Any
 
 
-def install(stand_down: Callable[[str], None]) -> None:
+def install() -> None:
     """Called once TensorFlow is imported."""
     from matex_comm.tensorflow import hooks
     from matex_comm.tensorflow.timing import early
 
-    hooks.install(stand_down)
+    hooks.install()
     early.begin()
 
 
@@ -20,18 +19,13 @@ def install_keras(module: Any) -> None:
     hooks.install_keras(module)
 
 
-def withdraw() -> None:
-    """Leave every variable whole. A collective."""
-    from matex_comm.tensorflow.calls import shards
-
-    shards.close()
-
-
 def finish() -> None:
+    """At the script's end, while the workers are still there. It leaves every variable whole."""
     from matex_comm.tensorflow import arithmetic, consistency
+    from matex_comm.tensorflow.calls import mirrors
     from matex_comm.tensorflow.timing import steps
 
     steps.stop()
-    withdraw()
+    mirrors.make_all_whole()
     consistency.report_repairs()
     arithmetic.report()

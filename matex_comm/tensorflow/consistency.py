@@ -1,4 +1,4 @@
-"""Keeps the replicas identical: the same model, and the same weights."""
+"""Keeps the ranks identical in per-rank mode: the same model, and the same weights."""
 
 import itertools
 import time
@@ -11,13 +11,12 @@ import tensorflow as tf
 from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import context, ops, private
-from matex_comm.tensorflow.calls import shards
+from matex_comm.tensorflow.graphs import ir
 from matex_comm.tensorflow.timing import waits
 
 LONGEST_INTERVAL = 256  # steps between checks of the weights
 # A large embedding takes far longer to check than a step takes, so such checks are spaced in time.
 _MANY_ELEMENTS, _SHARE_OF_TIME = 1 << 23, 0.01
-_OPAQUE = (tf.string, tf.variant, tf.resource)
 _serial = itertools.count()
 # In the order of first sight, which is the same on all ranks; collection is not.
 _watched: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -63,7 +62,7 @@ def start_alike(sources: Iterable[Any]) -> None:
 def watch(sources: Any) -> list[Any]:
     """Include these variables in the periodic check. Returns those that are new to it."""
     new = {id(v): v for v in variables_among(sources) if id(v) not in _known}
-    fresh = sorted((v for v in new.values() if v.dtype not in _OPAQUE), key=private.age)
+    fresh = sorted((v for v in new.values() if v.dtype not in ir.OPAQUE), key=private.age)
     for variable in fresh:
         _known[id(variable)] = _watched[next(_serial)] = variable
     return fresh
@@ -86,7 +85,6 @@ def check() -> None:
     report_repairs()
     if not world.current().numbers(began >= _affordable_at, what)[0]:
         return
-    mine = {number: v for number, v in mine.items() if not shards.is_stale(v)}  # have no copies
     if len(set(world.current().numbers(hash(tuple(mine)), what))) > 1:
         shared = set(mine).intersection(*world.current().allgather(list(mine), what))
         mine = {number: variable for number, variable in mine.items() if number in shared}
@@ -110,9 +108,9 @@ def report_drift(name: str) -> None:
 def report_repairs() -> None:
     if _core.statistics()["repairs"]:
         log.notice(
-            "The ranks came to hold different data, so all use rank 0's, which takes time. Likely "
-            "causes: a directory listing, the clock, or random numbers drawn in threads. If each "
-            "rank is meant to have its own data, set MATEX_BATCH=local."
+            "The ranks came to hold different data, so all use rank 0's. Likely causes: unseeded "
+            "random numbers, a directory listing, or the clock. If each rank is meant to have its "
+            "own data, set MATEX_BATCH=local."
         )
 
 
@@ -123,7 +121,7 @@ def _put_right(variables: list[Any]) -> list[Any]:
         return []
     drifted = [v for v in variables if not ops.same([_raw(v)], what)]
     for variable in drifted:
-        variable.assign(ops.agree([_raw(variable)], what, root=0)[0])
+        variable.assign(ops.rank_0s(_raw(variable), what))
     return drifted
 
 

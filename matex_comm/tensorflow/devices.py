@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from matex_comm import _core
-from matex_comm.runtime import log, world
+from matex_comm.runtime import cores, log, world
+from matex_comm.tensorflow import private
 
 CUDA_DRIVER = "libcuda.so.1"
 
@@ -17,6 +18,7 @@ class _Choice:
     is_made: bool = False
     ordinal: int | None = None  # as CUDA counts
     is_shared: bool = False
+    hidden: int = 0  # of the GPUs that the script would see alone
     address: tuple[str, str] | None = None  # its host, and its place on that host's bus
 
 
@@ -28,11 +30,18 @@ def taken() -> tuple[str, str] | None:
     return _choice.address
 
 
+def hidden() -> int:
+    return _choice.hidden
+
+
 def before_first_op(original: Any, context: Any) -> None:
     """No GPU is sought until TensorFlow does: the script may yet set CUDA_VISIBLE_DEVICES."""
+    if private.is_running(context):
+        return
     if not _choice.is_made:
         place(tf.config.get_visible_devices("GPU"))
-    original(context)
+    with cores.narrowed():
+        original(context)
 
 
 def new_session(
@@ -51,7 +60,8 @@ def new_session(
         config = tf.compat.v1.ConfigProto.FromString(config.SerializeToString())
         config.gpu_options.visible_device_list = str(_choice.ordinal)
         config.gpu_options.allow_growth |= _choice.is_shared
-    original(session, target, graph, config)
+    with cores.narrowed():
+        original(session, target, graph, config)
 
 
 def place(gpus: list[Any]) -> None:
@@ -64,9 +74,10 @@ def place(gpus: list[Any]) -> None:
     gpu = gpus[rivals.index(ranks.rank) % len(gpus)]
     tf.config.set_visible_devices(gpu, "GPU")
     _choice.ordinal, _choice.is_shared = installed.index(gpu), len(rivals) > len(gpus)
+    _choice.hidden = len(gpus) - 1
     if _choice.is_shared and not tf.config.get_logical_device_configuration(gpu):
         tf.config.experimental.set_memory_growth(gpu, True)  # or the first rank takes all of it
-    if _choice.is_shared and not ranks.script_knows_rank:
+    if _choice.is_shared and ranks.served:
         at_launch = ranks.views[ranks.rank].listed
         chose = len(gpus) < len(installed) or os.environ.get("CUDA_VISIBLE_DEVICES") != at_launch
         log.notice(

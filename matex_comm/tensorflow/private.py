@@ -5,13 +5,14 @@ import importlib
 import operator
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from matex_comm.runtime.errors import MatexError
 
 TESTED = "TensorFlow 2.15 to 2.22, with Keras 2.15, tf-keras or Keras 3"
+Tensor = Any  # eager or symbolic
 
 
 def _find(module: str, *attributes: str) -> Any:
@@ -43,7 +44,11 @@ _script_ops = _python("ops.script_ops", "_py_funcs")
 _op_definitions = _python("framework.op_def_registry", "get")
 _gradients = _python("ops.gradients_util", "PossibleTapeGradientTypes")
 _backprop_util = _python("eager.backprop_util", "IsTrainable")
-_variables = _python("ops.resource_variable_ops", "ResourceVariable", "variable_accessed")
+_variables = _python(
+    "ops.resource_variable_ops",
+    *("ResourceVariable", "variable_accessed", "_variable_handle_from_shape_and_dtype"),
+)
+determinism = _python("framework.config", "is_op_determinism_enabled", "disable_op_determinism")
 _forwardprop = _python("eager.forwardprop_util", "pack_tangents")
 _c_api = _python(
     "client.pywrap_tf_session",
@@ -82,12 +87,10 @@ DatasetFunction = _python(
 gen_stateless_random = _python(
     "ops.gen_stateless_random_ops_v2", "stateless_random_uniform_v2", "stateless_random_normal_v2"
 )
-stateful_random = _python("ops.stateful_random_ops", "non_deterministic_ints")
 graph_gradients = _python("ops.gradients_impl", "gradients", "gradients_v2")
 function_context = _python("eager.polymorphic_function.function_context", "make_function_context")
 _autograph = _python("autograph.operators.control_flow", "for_loop_registry._registry")
 for_loops = _autograph.for_loop_registry._registry  # AutoGraph's handler for each type of iterable
-forward_rules = _python("eager.forwardprop", "_SPECIAL_CASES")._SPECIAL_CASES
 Context = _eager.Context
 Function = _python("eager.polymorphic_function.polymorphic_function", "Function").Function
 func_graph = _python("framework.func_graph", "func_graph_from_py_func")
@@ -104,6 +107,7 @@ BaseVariable = _python("ops.resource_variable_ops", "BaseResourceVariable").Base
 _graphs = _python(
     "framework.ops",
     "EagerTensor._numpy",
+    "EagerTensor._summarize_value",
     "SymbolicTensor",
     "Graph.new_operations",
     "Operation._control_outputs",
@@ -113,8 +117,10 @@ SymbolicTensor, control_outputs = _graphs.SymbolicTensor, _graphs.Operation._con
 name_of = _c_api.TF_OperationName  # of an op that has no Python object
 Session = _python("client.session", "BaseSession._do_run").BaseSession
 Strategy = _python("distribute.distribute_lib", "StrategyBase").StrategyBase
-RegisterPFor = _python("ops.parallel_for.pfor", "RegisterPFor", "wrap").RegisterPFor
-pfor_wrap = _python("ops.parallel_for.pfor").wrap
+SeveralWorkers = _python(
+    "distribute.collective_all_reduce_strategy",
+    "CollectiveAllReduceExtended._initialize_multi_worker",
+).CollectiveAllReduceExtended
 ProfilerSession = _python(
     "profiler.internal._pywrap_profiler", "ProfilerSession.start", "ProfilerSession.stop"
 ).ProfilerSession
@@ -132,10 +138,7 @@ def run_op(name: str, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any
                 _eager.context(), name, None, *inputs.values(), *flat
             )
         except Exception as error:
-            if hasattr(error, "code") and hasattr(error, "message"):
-                kind = tf.compat.v1.errors.exception_type_from_error_code(error.code)
-                raise kind(None, None, error.message) from None
-            raise
+            raise _as_op_error(error) from None
     _, _, op, outputs = _op_library._apply_op_helper(name, **inputs, **attributes)
     if outputs:
         recorded = tuple(item for key in attributes for item in (key, op.get_attr(key)))
@@ -143,12 +146,83 @@ def run_op(name: str, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any
     return op
 
 
-def unwatched(op: str, inputs: list[Any], dtype: Any) -> list[Any]:
-    """Read or assign a variable at once, unseen by tapes, traces and our own hooks."""
-    (handle, *values), number = inputs, dtype.as_datatype_enum
-    tensors = [handle, *(EagerTensor(value, handle.device, number) for value in values)]
-    context = _eager.context()._handle
-    return _execute(context, handle.device, op, tensors, ("dtype", number), int(not values))
+class VariableKind(NamedTuple):
+    dtype: Any
+    shape: tuple[int | None, ...] | None  # as declared
+    device_type: str
+
+
+_VARIABLE = re.compile(
+    r'type="tensorflow::Var", dtype and shapes : "\[ DType enum: (\d+), Shape: (\[.*\]|<unknown>) \]"\)>'
+)
+
+
+def describe_resource(handle: Tensor) -> tuple[str, VariableKind | None]:
+    """A text that all handles of one resource share, and what variable it is, if it is one."""
+    text = handle._summarize_value() if handle.shape.rank == 0 else ""
+    if not (found := _VARIABLE.search(text)):
+        return text, None
+    sizes = tuple(int(n) if n.isdecimal() else None for n in re.findall(r"\d+|\?", found[2]))
+    shape = sizes if found[2].startswith("[") else None
+    return text, VariableKind(tf.as_dtype(int(found[1])), shape, device_type_of(handle))
+
+
+def device_type_of(tensor: Tensor) -> str:
+    return tensor.device.split(":")[-2]
+
+
+def new_variable(kind: VariableKind) -> Tensor:
+    """The handle of a variable that has no value yet, and lives as long as the handle."""
+    with tf.device(kind.device_type):
+        return _variables._variable_handle_from_shape_and_dtype(
+            tf.TensorShape(kind.shape), kind.dtype, None, "matex", graph_mode=False
+        )
+
+
+def _unwatched(op: str, inputs: list[Tensor], attrs: Any, outputs: int) -> list[Tensor]:
+    """Run an op on a variable at once, unseen by tapes, traces and our own hooks."""
+    try:
+        return _execute(_eager.context()._handle, inputs[0].device, op, inputs, attrs, outputs)
+    except Exception as error:
+        raise _as_op_error(error) from None
+
+
+def _as_op_error(error: Exception) -> Exception:
+    if not (hasattr(error, "code") and hasattr(error, "message")):
+        return error
+    return tf.compat.v1.errors.exception_type_from_error_code(error.code)(None, None, error.message)
+
+
+def read_variable(handle: Tensor, dtype: Any) -> Tensor:
+    return _unwatched("ReadVariableOp", [handle], ("dtype", dtype.as_datatype_enum), 1)[0]
+
+
+def assign_variable(handle: Tensor, value: Any, dtype: Any) -> None:
+    tensor = value if type(value) is EagerTensor else adopt_array(value, dtype)
+    _unwatched("AssignVariableOp", [handle, tensor], ("dtype", dtype.as_datatype_enum), 0)
+
+
+def is_initialized(handle: Tensor) -> bool:
+    return bool(_unwatched("VarIsInitializedOp", [handle], None, 1)[0])
+
+
+def adopt_array(array: Any, dtype: Any) -> Tensor:
+    """A tensor on the array's own memory, if that is aligned. Nobody may write to it after."""
+    _eager.context().ensure_initialized()
+    return EagerTensor(array, "/device:CPU:0", dtype.as_datatype_enum)
+
+
+def is_running(context: Any) -> bool:
+    return context._initialized
+
+
+def device_scope() -> str:
+    """That of the `tf.device` around an eager call; empty if there is none."""
+    return _eager.context().device_name
+
+
+def is_asynchronous() -> bool:
+    return _eager.context().executor.is_async()
 
 
 def view_of(tensor: Any) -> Any:
@@ -173,6 +247,17 @@ def with_autograph(function: Any) -> Any:
 
 def graph() -> Any:
     return tf.compat.v1.get_default_graph()
+
+
+def ancestors(roots: list[Any]) -> set[Any]:
+    """These ops, and all that they depend on."""
+    seen, waiting = set(roots), list(roots)
+    while waiting:
+        op = waiting.pop()
+        fresh = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - seen
+        seen |= fresh
+        waiting += fresh
+    return seen
 
 
 def op_number(op: Any) -> int:
@@ -438,7 +523,6 @@ class Keras:
             self.new_layer = self.Layer, "_init_set_name"
             _find(self.name, "layers.Layer._init_set_name")
         _find(self.name, f"Model.{self.epoch_logs}", "layers.Layer._flatten_layers")
-        _find(self.name, "layers.BatchNormalization._moments")
 
     def _source(self, module: str, *attributes: str) -> Any:
         return _find(f"{self.name}.src.{module}", *attributes)
@@ -450,14 +534,35 @@ class Keras:
         scopes = map(self._global.get_global_attribute, ("stateless_scope", "symbolic_scope"))
         return any(scope is not None for scope in scopes)
 
-    def calls_in(self, model: Any) -> list[tuple[Any, Any]]:
-        """Each call in a Functional or Sequential model: the layer, and its arguments."""
-        model = getattr(model, "_functional", None) or model
+    def calls_in(self, layer: Any) -> list[tuple[Any, Any]]:
+        """Each call in a Functional or Sequential model: what is called, and its arguments."""
+        model = getattr(layer, "_functional", None) or layer
+        if isinstance(model, self.Sequential) and not getattr(model, "_nodes_by_depth", None):
+            return [(each, ()) for each in model.layers]
         nodes = (n for each in getattr(model, "_nodes_by_depth", {}).values() for n in each)
         calls = [node for node in nodes if not node.is_input]
         if self.is_3:
             return [(n.operation, (n.arguments.args, n.arguments.kwargs)) for n in calls]
         return [(n.layer, (n.call_args, n.call_kwargs)) for n in calls]
+
+    def surroundings(self) -> dict[str, Any]:
+        """What a layer takes from the calls around it, such as `training`."""
+        if not self.is_3:
+            backend = self._source("backend", "global_learning_phase_is_set")
+            outer = self._source("engine.base_layer_utils", "call_context").call_context()
+            phase = backend.global_learning_phase_is_set() and backend.learning_phase()
+            return {"training": outer.training, "phase": phase}
+        outer, casts = map(
+            self._global.get_global_attribute, ("current_call_ctx", "autocast_scope")
+        )
+        values = {**vars(outer)} if outer else {}
+        return values | {"entry_layer": None, "autocast": casts and casts.dtype}
+
+    def leave_behind(self, surroundings: dict[str, Any]) -> None:
+        """In Keras 3, what one layer is passed can hold for those that are called after it."""
+        if self.is_3 and (outer := self._global.get_global_attribute("current_call_ctx")):
+            for name in surroundings.keys() - {"entry_layer", "autocast"}:
+                setattr(outer, name, surroundings[name])
 
 
 def layers_in(layer: Any) -> list[Any]:
@@ -476,8 +581,10 @@ def is_rematerialized(layer: Any) -> bool:
     return bool(getattr(layer, "_remat_mode", None))
 
 
-def attention_axes(layer: Any) -> Any:
-    return getattr(layer, "_attention_axes", None)
+def settings_of(layer: Any) -> list[Any]:
+    """Its attributes, but for Keras's notes of past calls."""
+    notes = ("_called", "_losses", "_loss_ids", "_inbound_nodes", "_outbound_nodes")
+    return [value for name, value in vars(layer).items() if name not in notes]
 
 
 def set_jit_compile(model: Any, value: object) -> None:

@@ -42,6 +42,7 @@ class Ending:
         self._world, self._pid = connection.world, os.getpid()
         self._script: FrameType | None = None  # the outermost frame, once `sys.exit` is called
         self._over = False
+        self.first_steps: list[Callable[[], None]] = []  # run before the ranks meet for the end
         self.steps: list[Callable[[], None]] = []  # run by all ranks at a clean end
         os.environ.pop(_FINALIZE_OPTION, None)  # it has been read, and is not for children
         if self._world.rank:
@@ -49,8 +50,9 @@ class Ending:
             crashes.hold(watchdog.let_rank_0_finish)
         faulthandler.enable(2)
         atexit.register(self._farewell)  # registered before the script's own, so run after them
-        patching.wrap(sys, "excepthook", self._on_exception)
-        patching.wrap(sys, "exit", self._on_exit)
+        if not self._world.served or self._world.rank:
+            patching.wrap(sys, "excepthook", self._on_exception)
+            patching.wrap(sys, "exit", self._on_exit)
         patching.wrap(os, "_exit", self._on_hard_exit)
 
     def withdraw(self) -> None:
@@ -86,7 +88,7 @@ class Ending:
         atexit.unregister(_finalize)
         load_mpi()._set_abort_status(130 if isinstance(error, KeyboardInterrupt) else 1)
         # Only what rank 0 writes is kept, unless the script knows its rank.
-        writes = self._world.rank == 0 or self._world.script_knows_rank
+        writes = self._world.rank == 0 or not self._world.served
         _exit_within(grace_seconds() if writes else _EXIT_SECONDS)
 
     def _on_exit(self, original: Any, status: object = None) -> None:
@@ -114,6 +116,8 @@ class Ending:
         if self._script and _has_returned(self._script):
             self._watchdog.status = ""  # the script caught its SystemExit
         try:
+            for step in self.first_steps:
+                step()
             statuses = self._world.allgather(self._watchdog.status, reports.THE_END)
             for step in self.steps:
                 step()

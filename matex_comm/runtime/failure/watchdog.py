@@ -161,7 +161,7 @@ class Watchdog:
         waited, what, fault, code = _core.watched()
         if fault:
             self._report_fault(what, fault, code)
-        elif waited:
+        elif waited and not self.world.is_worker:
             if self.status and what == reports.THE_END:
                 self._report_exit(waited)
             else:
@@ -220,7 +220,7 @@ class Watchdog:
         if _core.watched()[0] < waited or self.ending.is_set():
             return
         complete = len(answers) == self.world.size
-        own_work = what == reports.THE_END and self.world.script_knows_rank and complete
+        own_work = what == reports.THE_END and not self.world.served and complete
         quiet = 0.0 if own_work else min(answer.since_busy for answer in answers.values())
         self._excused = max(self._excused, time.monotonic() - quiet)
         overdue = min(overdue, quiet)

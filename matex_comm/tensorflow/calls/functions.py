@@ -1,157 +1,182 @@
 """A `tf.function`, divided as it is called. The script's own stays the serial one, for export."""
 
+import contextlib
+import functools
+import itertools
+import threading
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from matex_comm import _core
 from matex_comm.runtime import world
+from matex_comm.serving import orders
 from matex_comm.tensorflow import consistency, context, private, xla
-from matex_comm.tensorflow.calls import pairs, plans, shards
+from matex_comm.tensorflow.calls import mirrors, pairs, plans, replicated, resident, served
 from matex_comm.tensorflow.context import state
-from matex_comm.tensorflow.graphs import reading
+from matex_comm.tensorflow.graphs import ir, reading, streams
 from matex_comm.tensorflow.graphs.ir import Graph
-from matex_comm.tensorflow.inputs import windows
 from matex_comm.tensorflow.partition import rules
+from matex_comm.tensorflow.private import Tensor
 
-Tensor = Any
-Divided = Callable[[list[Tensor]], list[Tensor]]
-# A graph with these was traced for one rank's rows already, as a Jacobian's is in eager code.
-_ON_ROWS = {"MatexScatter", "MatexGather", "MatexSum", "MatexShare", "MatexStart"}
+_WHAT = "the first run of a graph"
+_owners = itertools.count()
 
 
 @dataclass
+class _Plan:
+    run: Callable[[Any, list[Tensor]], tuple[list[Tensor], Any]]
+    wants_rows: bool  # it serves only until a run has shown how many rows its iterator gives
+    rows: int = 0
+
+
 class _Record:
     """What we know of one of the script's functions, for as long as it lives."""
 
-    is_worth_it: bool
-    models: list[Any]  # weak references to the Keras layers that it calls
-    unranked: list[int]  # the arguments whose rank is known only at the call
-    handles: list[int]  # the arguments that are resources
-    # By those ranks, by the places of a batch whose rows have yet to arrive, and by the number of
-    # distinct handles.
-    divided: dict[Hashable, Divided | None] = field(default_factory=dict)
-
-
-@dataclass
-class _Provisional:
-    """A plan that serves until a run has shown how many rows its iterator gives."""
-
-    run: Divided
-    rows: int = 0
-
-    def __call__(self, args: list[Tensor]) -> list[Tensor]:
-        _core.take_rows()
-        results = self.run(args)
-        self.rows = max(world.current().numbers(_core.take_rows(), "the first run of a graph"))
-        return results
+    def __init__(self, function: Any) -> None:
+        library, trace = reading.Library([function]), private.trace_of(function)
+        self.pair, self.owner = pairs.pair_of(function), next(_owners)
+        self.name = f"The function '{trace.name}'"
+        self.is_worth_it = reading.can_open(function) and library.is_divisible(rules.HEAVY)
+        self.keeps_handles = library.keeps_handles()
+        self.models = [m for each in library.traces() for m in context.layers_of(each)]
+        inputs = [*trace.inputs, *(self.pair.captures if self.pair else ())]
+        self.unranked = [place for place, each in enumerate(inputs) if each.shape.rank is None]
+        self.handles = [place for place, each in enumerate(inputs) if each.dtype == tf.resource]
+        captured = range(len(trace.inputs) - len(trace.internal_captures), len(inputs))
+        self.constants = [place for place in captured if inputs[place].dtype not in ir.OPAQUE]
+        self.plans: dict[Hashable, _Plan | None] = {}
 
 
 _records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
-_layers: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()  # by trace
-
-
-def note_layer(layer: Any) -> None:
-    """The graph being traced calls this layer."""
-    _layers.setdefault(private.graph(), []).append(weakref.ref(layer))
 
 
 def forget_plans() -> None:
+    mirrors.make_all_whole()
     _records.clear()
 
 
 def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
-    if not tf.executing_eagerly():
+    if not tf.executing_eagerly() or world.current().local_batches:
         return original(function, *args)
-    divided = _divided(function, args) if context.can_divide() else None
-    if (places := windows.places_in(args)) and not isinstance(divided, windows.Function):
-        args = tuple(windows.completed(args, places))
+    if (record := _records.get(function)) is None:
+        record = _records[function] = _Record(function)
+    if record.keeps_handles and world.current().served:
+        mirrors.escape(args[place] for place in record.handles if place < len(args))
+    stand_in = functools.partial(_call, function, record) if _may_divide(record) else None
     # Python that the graph calls back may run on this thread, between two of its collectives.
-    with context.setting(solo=True, stand_in=divided):
+    with context.setting(solo=True, stand_in=stand_in):
         return original(function, *args)
 
 
 def call_function(original: Any, eager: Any, name: bytes, args: list[Tensor], outputs: int) -> Any:
-    divided, state.stand_in = state.stand_in, None
-    return (divided(args) or None) if divided else original(eager, name, args, outputs)
+    stand_in, state.stand_in = state.stand_in, None
+    if stand_in and (results := stand_in(args)) is not None:
+        return results or None
+    return original(eager, name, resident.completed(args), outputs)
 
 
-def _divided(function: Any, args: tuple[Tensor, ...]) -> Divided | None:
-    if function not in _records:
-        _records[function] = _survey(function)
-    record = _records[function]
-    # A script that knows its rank may use other functions for work of that rank's own.
-    if not record.is_worth_it or (world.current().script_knows_rank and not record.models):
-        return None
-    ranks = tuple(args[place].shape.rank for place in record.unranked)
-    key = ranks, windows.places_in(args), len({id(args[place]) for place in record.handles})
-    if key not in record.divided:
-        for model in filter(None, (reference() for reference in record.models)):
-            consistency.adopt(model)
-        record.divided[key] = _divide(function, args, record.unranked, _rows_among(function, args))
-        consistency.start_alike(private.variables_of(private.trace_of(function)))
-    if isinstance(first := record.divided[key], _Provisional) and first.rows:
-        record.divided[key] = _divide(function, args, record.unranked, first.rows)
-    return record.divided[key]
+def _may_divide(record: _Record) -> bool:
+    if not (record.is_worth_it and context.can_divide()):
+        return False
+    if not world.current().served:  # other functions may be for work of this rank's own
+        return bool(record.models)
+    # The backward half cannot run alone, and another thread might not get the workers for it.
+    in_main = threading.current_thread() is threading.main_thread()
+    return (in_main or not record.pair) and not private.is_asynchronous()
 
 
-def _rows_among(function: Any, args: tuple[Tensor, ...]) -> int | None:
-    """Of the first argument whose rows the trace left open. Rank 0's, as all must plan alike."""
-    shapes = (
-        arg.shape
-        for arg, traced in zip(args, private.trace_of(function).inputs)
-        if arg.shape.rank and (traced.shape.rank is None or traced.shape[0] is None)
-    )
-    return world.current().numbers(next(shapes, [0])[0], "the first run of a graph")[0] or None
+def _call(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor] | None:
+    """None if it must run whole."""
+    is_served = world.current().served
+    args = args + record.pair.captures if record.pair else args
+    with orders.turn() if is_served else contextlib.nullcontext() as turn:
+        if is_served and not turn:
+            return None
+        ranks = tuple(args[place].shape.rank for place in record.unranked)
+        key = ranks, (firsts := _firsts(record, args))
+        if key not in record.plans:
+            record.plans[key] = _plan(function, record, turn, args, firsts, None)
+        if (plan := record.plans[key]) and plan.rows:
+            plan = record.plans[key] = _plan(function, record, turn, args, firsts, plan.rows)
+        if plan is None:
+            return None
+        _core.take_rows()
+        results, kept = plan.run(turn, args)
+        if plan.wants_rows:
+            plan.rows = _rank_0s(_core.take_rows())
+    return record.pair.hand_over(results, kept) if record.pair else results
 
 
-def _survey(function: Any) -> _Record:
-    library = reading.Library([function])
-    ops, inputs = library.ops(), private.trace_of(function).inputs
-    return _Record(
-        is_worth_it=not ops.isdisjoint(rules.HEAVY) and ops.isdisjoint(_ON_ROWS),
-        models=[layer for trace in library.traces() if trace for layer in _layers.get(trace, ())],
-        unranked=[place for place, tensor in enumerate(inputs) if tensor.shape.rank is None],
-        handles=[place for place, tensor in enumerate(inputs) if tensor.dtype == tf.resource],
-    )
+def _firsts(record: _Record, args: list[Tensor]) -> tuple[int, ...]:
+    """For each handle: the first place at which its variable is passed, or -1 if only rank 0 can
+    use it."""
+    seen: dict[Any, int] = {}
+    if not world.current().served:
+        return tuple(seen.setdefault(id(args[place]), place) for place in record.handles)
+    found = zip(record.handles, map(mirrors.of_handle, map(args.__getitem__, record.handles)))
+    return tuple(seen.setdefault(m, place) if m.is_usable else -1 for place, m in found)
 
 
-def _divide(
-    function: Any, args: tuple[Tensor, ...], unranked: list[int], rows: int | None
-) -> Divided | None:
-    pair, library = pairs.pair_of(function), reading.Library([function])
+def _rank_0s(number: int) -> int:
+    job = world.current()
+    return number if job.served else job.numbers(number, _WHAT)[0]
+
+
+def _plan(
+    function: Any,
+    record: _Record,
+    turn: orders.Turn | None,
+    args: list[Tensor],
+    firsts: tuple[int, ...],
+    rows: int | None,
+) -> _Plan | None:
+    library, trace = reading.Library([function]), private.trace_of(function)
+    program = not record.pair and library.compiled_around(rules.HEAVY)
+    if program and (served.has_programs(turn) if turn else xla.transport()):
+        library.program = program
+    rows = rows or _rank_0s(_open_rows(trace, args)) or None
 
     def read() -> Graph:
         graph = reading.read_function(function, library)
-        for place in unranked:
-            graph.args[place].traced = [(None,) * args[place].shape.rank].__getitem__
+        for place in record.unranked:
+            if place < len(graph.args):
+                graph.args[place].traced = [(None,) * args[place].shape.rank].__getitem__
         if library.program is function:
-            return reading.calling(graph)
-        return pair.join(graph) if pair else graph
+            graph = reading.calling(graph)
+        elif record.pair:
+            graph = record.pair.join(graph)
+        given = [arg.outputs[0] for arg in graph.args]
+        graph.substitute({given[p]: given[f] for p, f in zip(record.handles, firsts) if f >= 0})
+        if turn:
+            streams.share(graph, str(record.owner))
+        return graph
 
-    if not reading.can_open(function):
-        return None
-    if not pair and (program := library.compiled_around(rules.HEAVY)) and xla.transport():
-        library.program = program
-    name = f"The function '{private.trace_of(function).name}'"
-    plan = plans.agreed(read, name, _identities([*args, *(pair.captures if pair else ())]), rows)
-    if plan is None:
-        return None
-    if not pair and (places := windows.places_in(args)):
-        return windows.Function(plan.graph, places)
-    divided = pair.part(plan) if pair else shards.registered(plan.graph)
+    run: Any = None
+    if turn:
+        variables = [p for p, first in zip(record.handles, firsts) if p == first]
+        if not all(private.is_initialized(args[place]) for place in variables):
+            return None
+        shipped = served.ship(turn, read, record.name, rows, variables + record.constants)
+        plan, run = (shipped[1], served.Function(*shipped)) if shipped else (None, None)
+    else:
+        for model in filter(None, (reference() for reference in record.models)):
+            consistency.adopt(model)
+        plan = replicated.plan(read, record.name, rows, args)
+        run = plan and replicated.Function(plans.Runnable(plan))
+        consistency.start_alike(private.variables_of(trace))
     # A second plan would have new kernels, whose streams of random numbers start over.
-    return _Provisional(divided) if plan.wants_rows and not library.has_streams() else divided
+    return plan and _Plan(run, plan.wants_rows and not library.has_streams())
 
 
-def _identities(args: list[Tensor]) -> list[int]:
-    """Ranks may capture variables in different orders, but they made them in the same."""
-    ages = sorted(private.serial_number(arg) or 0 for arg in args if arg.dtype == tf.resource)
-    places = {age: place for place, age in enumerate(ages)}
-    return [
-        -2 - places[private.serial_number(arg) or 0] if arg.dtype == tf.resource else place
-        for place, arg in enumerate(args)
-    ]
+def _open_rows(trace: Any, args: list[Tensor]) -> int:
+    """Of the first argument whose rows the trace left open."""
+    shapes = (
+        arg.shape
+        for arg, traced in zip(args, trace.inputs)
+        if arg.shape.rank and (traced.shape.rank is None or traced.shape[0] is None)
+    )
+    return next(shapes, [0])[0]

@@ -5,19 +5,18 @@ higher derivative may be taken, the tape sees the activations, and each is divid
 """
 
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from matex_comm.tensorflow import context, ops, partition, private
+from matex_comm.tensorflow import context, private
 from matex_comm.tensorflow.context import state
-from matex_comm.tensorflow.graphs import ir, reading, writing
+from matex_comm.tensorflow.graphs import ir, reading
 from matex_comm.tensorflow.graphs.ir import Graph, Node
 from matex_comm.tensorflow.partition.flow import LATER
+from matex_comm.tensorflow.private import Tensor
 from matex_comm.tensorflow.timing import steps
 
-Tensor = Any
 _owners: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -39,14 +38,18 @@ def pair_of(function: Any) -> "Pair | None":
     return Pair(_owners[function]()) if function in _owners else None
 
 
-@dataclass
-class _Call:
-    """What one forward call has left for its backward one."""
+class Kept(Protocol):
+    """What one forward call has left on the ranks for its backward one."""
 
+    def backward(self, cotangents: list[Tensor]) -> list[Tensor]: ...
+
+    def gathered(self) -> list[Tensor]:
+        """First the serial backward function's captures."""
+
+
+class _Call(NamedTuple):
     mark: Tensor  # among the outputs that TensorFlow got
-    run: writing.Registered
-    kept: list[Tensor]  # first the serial backward function's captures, as they lie
-    splits: dict[int, tuple[int, Tensor]]  # for each that is split: its axis and its span
+    kept: Kept
 
 
 class Pair:
@@ -91,26 +94,12 @@ class Pair:
         body.nodes[:0] = added.nodes
         return shapes
 
-    def part(self, plan: partition.Plan) -> Any:
-        """Cut the divided graph in two again, and return the call of the first half."""
-        graph = plan.graph
-        [later] = [node for node in graph.nodes if node.op == LATER]
-        graph.nodes.remove(later)
-        graph.outputs += later.inputs + [span for _, span in plan.splits.values()]
-        first, second = writing.Registered(graph), writing.Registered(later.bodies[0])
-        axes = {place: axis for place, (axis, _) in plan.splits.items()}
-        results, kept, captures = self._results, len(later.inputs), self.captures
-        unseen = self._outputs - results
-
-        def call(args: list[Tensor]) -> list[Tensor]:
-            outputs = first(args + captures)
-            spans = dict(zip(axes, zip(axes.values(), outputs[results + kept :])))
-            given = outputs[:results] + [tf.constant(0.0) for _ in range(unseen)]
-            if given:
-                state.forward_call = _Call(given[-1], second, outputs[results:][:kept], spans)
-            return given
-
-        return call
+    def hand_over(self, results: list[Tensor], kept: Kept) -> list[Tensor]:
+        """The forward function's outputs. Its activations stay with us, so they are blanks."""
+        given = results + [tf.constant(0.0) for _ in range(self._outputs - self._results)]
+        if given:
+            state.forward_call = _Call(given[-1], kept)
+        return given
 
 
 class _Backward:
@@ -119,7 +108,7 @@ class _Backward:
     captured_inputs: list[Tensor] = []
 
     def __init__(self, serial: Any, call: _Call) -> None:
-        self._serial, self._run, self._kept, self._splits = serial, call.run, call.kept, call.splits
+        self._serial, self._kept = serial, call.kept
         self._captures = len(serial.captured_inputs)
         self.inputs = serial.inputs[: len(serial.inputs) - self._captures]
         self.outputs, self.structured_outputs = serial.outputs, serial.structured_outputs
@@ -129,14 +118,8 @@ class _Backward:
         if tf.executing_eagerly() and not is_recorded and not private.in_forward_mode(cotangents):
             with private.record.stop_recording(), context.setting(solo=True):
                 with steps.within(private.atomic(self._serial)):
-                    gradients = self._run(cotangents + self._kept)
+                    gradients = self._kept.backward(cotangents)
                 return self._serial.function_type.pack_output(gradients)
         with tf.init_scope():  # as for a Jacobian, which traces the serial function once more
-            wholes = [self._whole(place) for place in range(self._captures)]
+            wholes = self._kept.gathered()[: self._captures]
         return private.call_concrete(self._serial, cotangents, wholes)
-
-    def _whole(self, place: int) -> Tensor:
-        if place not in self._splits:
-            return self._kept[place]
-        (axis, span), swap = self._splits[place], tf.experimental.numpy.swapaxes
-        return swap(ops.gather(swap(self._kept[place], 0, axis), span, "an activation"), 0, axis)

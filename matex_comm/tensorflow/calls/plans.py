@@ -1,26 +1,36 @@
 """Has every rank partition a graph, and makes sure that their plans fit together."""
 
+import contextlib
 import gc
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
 from matex_comm.runtime import log, settings, world
-from matex_comm.tensorflow import partition
+from matex_comm.tensorflow import ops, partition
+from matex_comm.tensorflow.graphs import writing
 from matex_comm.tensorflow.graphs.ir import Graph
+from matex_comm.tensorflow.partition.flow import LATER
+from matex_comm.tensorflow.partition.sourcing import Sources
+from matex_comm.tensorflow.private import Tensor
 from matex_comm.tensorflow.timing import steps
 
 _MULTIPLY_ADDS_A_SECOND = 3e10  # of one core, roughly
 _THREADS_BEATEN = 4  # one pass on one thread is as quick as TensorFlow's passes on this many
+_WHAT = "the first run of a graph"
 
 
 def agreed(
-    read: Callable[[], Graph], name: str, identities: Sequence[int] = (), rows: int | None = None
+    read: Callable[[], Graph],
+    name: str,
+    rows: int | None = None,
+    sources: Sources | None = None,
+    identities: Sequence[int] = (),
 ) -> partition.Plan | None:
-    """None, on all ranks, if the graph must run whole."""
+    """A collective. None, on all ranks, if the graph must run whole."""
     job = world.current()
-    on_gpu = any(job.numbers(len(tf.config.get_visible_devices("GPU")), "the first run of a graph"))
+    on_gpu = any(job.numbers(len(tf.config.get_visible_devices("GPU")), _WHAT))
     ranks = partition.Ranks(
         job.rank,
         job.size,
@@ -31,30 +41,70 @@ def agreed(
         on_gpu=on_gpu,
         on_one_host=job.sharers == job.size,
         rows=rows,
+        sources=sources,
     )
     for attempt in (ranks, ranks._replace(fuses=False)):  # ranks may update in different orders
-        plan = _plan(read, attempt, name, identities)
-        if len(set(job.numbers(plan.signature if plan else 0, "the first run of a graph"))) == 1:
+        plan = None
+        with or_whole(name):
+            plan = partition.partition(read(), attempt, identities)
+        if len(set(job.numbers(plan.signature if plan else 0, _WHAT))) == 1:
             steps.note_plan(plan)
             return plan
     log.notice(
-        f"{name} runs replicated, as the ranks traced different graphs. Likely causes: a loop "
+        f"{name} runs whole, as the ranks traced different graphs. Likely causes: a loop "
         "over a set, or a constant taken from the clock or from a directory listing."
     )
     return None
 
 
-def _plan(
-    read: Callable[[], Graph], ranks: partition.Ranks, name: str, identities: Sequence[int]
-) -> partition.Plan | None:
+@contextlib.contextmanager
+def or_whole(name: str) -> Iterator[None]:
+    """A gap in our knowledge costs time, never the result."""
     collects = gc.isenabled()
     gc.disable()  # each collection would walk all that tracing has left, for nothing
     try:
-        return partition.partition(read(), ranks, identities)
-    except Exception as error:  # a gap in our knowledge costs time, never the result
-        log.notice(f"{name} runs replicated, as we failed to divide its graph ({error!r}).")
+        yield
+    except Exception as error:
+        log.notice(f"{name} runs whole, as we failed to divide its graph ({error!r}).")
         log.info(traceback.format_exc())
-        return None
     finally:
         if collects:
             gc.enable()
+
+
+class Runnable:
+    """A rank's part of a function. That of a pair has two halves, and `forward` gives what it must
+    keep for `backward`: the serial backward function's captures as they lie, and then their spans.
+    """
+
+    def __init__(self, plan: partition.Plan, has_results: bool = True) -> None:
+        graph, self.args = plan.graph, plan.graph.args
+        later = next((node for node in graph.nodes if node.op == LATER), None)
+        for each in [] if has_results else [graph, *(later.bodies if later else ())]:
+            each.outputs = []
+        self._results, self._kept = len(graph.outputs), len(later.inputs) if later else 0
+        self._axes = {place: axis for place, (axis, _) in plan.splits.items()}
+        if later:
+            graph.nodes.remove(later)
+            graph.outputs += later.inputs + [span for _, span in plan.splits.values()]
+            [body] = later.bodies
+            body.tidy()
+            self.cotangents = body.args[: len(body.args) - self._kept]
+            self._backward = writing.Registered(body)
+        graph.tidy()
+        self._forward = writing.Registered(graph)
+
+    def forward(self, args: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        outputs = self._forward(args)
+        return outputs[: self._results], outputs[self._results :]
+
+    def backward(self, cotangents: list[Tensor], kept: list[Tensor]) -> list[Tensor]:
+        return self._backward(cotangents + kept[: self._kept])
+
+    def gathered(self, kept: list[Tensor]) -> list[Tensor]:
+        """What was kept, whole. A collective."""
+        wholes, swap = kept[: self._kept], tf.experimental.numpy.swapaxes
+        for (place, axis), span in zip(self._axes.items(), kept[self._kept :]):
+            rows = ops.gather(swap(wholes[place], 0, axis), span, "an activation")
+            wholes[place] = swap(rows, 0, axis)
+        return wholes

@@ -12,16 +12,10 @@ import tensorflow as tf
 
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.calls import unseen
-from matex_comm.tensorflow.graphs import ir, lowering, reading, writing
-from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
+from matex_comm.tensorflow.graphs import ir, reading, streams, writing
+from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition import rules
-from matex_comm.tensorflow.partition.rules.draws import advance
 
-_STATELESS = {
-    "RandomUniform": "StatelessRandomUniformV2",
-    "RandomStandardNormal": "StatelessRandomNormalV2",
-    "TruncatedNormal": "StatelessTruncatedNormalV2",
-}
 _SOURCES = re.compile("Placeholder.*|Variable(V2)?|VarHandleOp")
 _READS = ("ReadVariableOp", "ResourceGather")
 _LARGE_BYTES = 1 << 16  # a constant beyond this is not worth a copy
@@ -84,7 +78,7 @@ class Run:
         twice = set(self._ancestors(list(self._kept), set()))
         for op in self._copied:
             draws = [kind for kind in self._kinds(op) if _draws(kind)]
-            if (draws and op.type not in _STATELESS) or (op in twice and _changes_state(op)):
+            if (draws and op.type not in streams.STATELESS) or (op in twice and _changes_state(op)):
                 return f"'{op.name}', whose state a copy could not share"
         return None
 
@@ -96,8 +90,10 @@ class Run:
         """The names of the ops that it runs."""
         return {op.name for op in self._needed}
 
-    def variables(self) -> list[str]:
-        return [op.name for op in self._kept if op.type.startswith("Var")]
+    def may_wait(self) -> bool:
+        """Whether an op that stays the script's own may wait for its Python."""
+        stays = self._ancestors(list(self._kept), set())
+        return any(private.is_stateful(op) and not _SOURCES.fullmatch(op.type) for op in stays)
 
     def read(self) -> Graph:
         graph, nodes, values = Graph(), {}, {}
@@ -136,7 +132,7 @@ class Run:
         graph.outputs = reading.append(
             graph, ordered, list(map(value, self._fetches)), self._library
         )
-        lowering.apply(graph, lambda node: _share_stream if node.op in _STATELESS else None)
+        streams.share(graph, "session")
         graph.tidy()
         return graph
 
@@ -181,30 +177,3 @@ def _draws(kind: str) -> bool:
     """Such an op keeps its place in a stream of numbers in its kernel, which a copy would lack."""
     definition = private.op_definition(kind)
     return bool(definition) and any(attr.name == "seed2" for attr in definition.attr)
-
-
-def _share_stream(b: Builder, node: Node, readers: lowering.Readers) -> dict[Value, Value]:
-    """Draw what the op's kernel would, from a place in its stream that all copies share.
-
-    The kernel's Philox generator has the two seeds as its key and as the top of its counter, and
-    moves on by 256 for each number drawn.
-    """
-    [shape], zero = node.inputs, b.constant(0, tf.int64)
-    name = f"matex_stream_{node.name}"
-    places = b("MutableHashTableV2", shared_name=name, key_dtype=tf.int64, value_dtype=tf.int64)
-    count = b("Prod", b.cast(shape, tf.int64), b.constant(0))
-    place = b("LookupTableFindV2", places, b("ZerosLike", count), zero)
-    moved = b.node(
-        "LookupTableInsertV2",
-        places,
-        zero,
-        b("AddV2", place, b("Mul", count, b.constant(256, tf.int64))),
-    )
-    key, first = (
-        b("Bitcast", b.constant(words, tf.int64), type=tf.uint64)
-        for words in ([node.attr("seed")], [0, node.attr("seed2")])
-    )
-    counter = b("EnsureShape", advance(b, first, place), shape=tf.TensorShape([2]))
-    drawn = b(_STATELESS[node.op], shape, key, counter, b.constant(1), dtype=node.outputs[0].dtype)
-    drawn.node.traced, drawn.node.control = node.traced, [moved]
-    return {node.outputs[0]: drawn}

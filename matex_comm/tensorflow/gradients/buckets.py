@@ -14,8 +14,8 @@ from matex_comm import _core, scheduler
 from matex_comm.runtime import settings, world
 from matex_comm.tensorflow import ops, private
 from matex_comm.tensorflow.gradients import ordering
+from matex_comm.tensorflow.private import Tensor
 
-Tensor = Any
 # For a set of variables: which variable each of backprop's variable reads completed, last time.
 _arrivals: dict[Hashable, tuple[dict[int, int], list[scheduler.Bucket]]] = {}
 _MOST_ARRIVALS = 64
@@ -37,15 +37,13 @@ def summed(
         if isinstance(slices := gradients[i], tf.IndexedSlices):
             values = slices.values * tf.cast(scale, slices.dtype)
             scaled = tf.IndexedSlices(values, slices.indices, slices.dense_shape)
-            sums[i] = summed_at_once(scaled, "a sparse gradient")
+            sums[i] = _joined(scaled, "a sparse gradient")
     return [sums.get(i, gradient) for i, gradient in enumerate(gradients)]
 
 
-def summed_at_once(gradient: Any, what: str) -> Any:
+def _joined(gradient: Any, what: str) -> Any:
     """Slices are kept, as in the serial run: optimizers and clipping treat repeated rows apart."""
     everyone = ops.all_ranks()
-    if not isinstance(gradient, tf.IndexedSlices):
-        return None if gradient is None else ops.total(gradient, everyone, what)
     gathered = [ops.gather(part, everyone, what) for part in (gradient.values, gradient.indices)]
     return tf.IndexedSlices(*gathered, gradient.dense_shape)
 

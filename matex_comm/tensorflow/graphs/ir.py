@@ -22,7 +22,10 @@ BODIES = {
     **dict.fromkeys(["Case", "StatelessCase"], ("branches",)),
     "ReduceDataset": ("f",),
 }
-_OPAQUE = (tf.string, tf.variant, tf.resource)
+OPAQUE = (tf.string, tf.variant, tf.resource)
+OWN = "_own"  # on an op or an argument that only rank 0 has
+READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp")
+_TOKEN = "matex"
 
 
 class Value:
@@ -36,7 +39,7 @@ class Value:
     @property
     def is_plain(self) -> bool:
         """Whether it is an array of numbers, which the core can move."""
-        return self.dtype not in _OPAQUE and self.dtype.base_dtype == self.dtype
+        return self.dtype not in OPAQUE and self.dtype.base_dtype == self.dtype
 
     def traced_shape(self) -> StaticShape:
         """What TensorFlow knew of its shape as it traced."""
@@ -178,6 +181,15 @@ def conditional(nodes: Sequence[Node]) -> set[Node]:
     return found
 
 
+def is_order_token(node: Node) -> bool:
+    return node.op == "VarHandleOp" and node.attr("shared_name") == _TOKEN
+
+
+def keeps_handles(op: str) -> bool:
+    """Whether such an op may use the variables that it is given after it has returned."""
+    return "Dataset" in op and op != "ReduceDataset"
+
+
 def output_slots(definition: Any, attrs: Attributes) -> list[tuple[str, tf.DType]]:
     """For each output of an op: its name within a function, and its type."""
     slots = []
@@ -285,7 +297,7 @@ class Builder:
 
     def order_token(self) -> Value:
         """The resource that each of the core's ops takes first. Here control edges give order."""
-        return self("VarHandleOp", dtype=tf.int32, shape=tf.TensorShape([]), shared_name="matex")
+        return self("VarHandleOp", dtype=tf.int32, shape=tf.TensorShape([]), shared_name=_TOKEN)
 
     def cast(self, value: Value, dtype: tf.DType) -> Value:
         return value if value.dtype == dtype else self("Cast", value, DstT=dtype)

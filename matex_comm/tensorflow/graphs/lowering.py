@@ -17,6 +17,8 @@ Rewrite = Callable[[Builder, Node, Readers], dict[Value, Value]]
 
 def lower(graph: Graph) -> None:
     for each in graph.graphs():
+        apply(each, lambda node: _as_a_loop if node.op == "ReduceDataset" and node.bodies else None)
+    for each in graph.graphs():
         apply(each, _choose)
         apply(each, lambda node: _join_moments if node.op == "Mean" else None)
 
@@ -55,14 +57,55 @@ def _choose(node: Node) -> Rewrite | None:
         return _keep_axes
     if node.op == "RealDiv":
         return _divide_first
+    if node.op == "Assert" and reading.COMPILE in node.attrs:
+        return _drop
     is_draw = node.op.startswith("Stateless") or "Random" in node.op or "Normal" in node.op
     return _draw_as_xla_does if reading.COMPILE in node.attrs and is_draw else None
+
+
+def _as_a_loop(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
+    """A dataset's `reduce` would run its function inside tf.data, where the workers have none."""
+    [body], (dataset, *given), count = node.bodies, node.inputs, len(node.outputs)
+    element = body.args[count : count + len(body.args) - len(given)]
+    kinds = {
+        "output_types": [arg.outputs[0].dtype for arg in element],
+        "output_shapes": [tf.TensorShape(arg.outputs[0].traced_shape()) for arg in element],
+    }
+
+    def fetch(b: Builder, iterator: Value, after: list[Node]) -> Value:
+        optional = b("IteratorGetNextAsOptional", iterator, **kinds)
+        optional.node.control += after
+        return optional
+
+    iterator = b("AnonymousIteratorV3", **kinds)
+    inputs = [*given, iterator, fetch(b, iterator, [b.node("MakeIterator", dataset, iterator)])]
+    condition = Graph([ir.argument(f"input_{i}", value.dtype) for i, value in enumerate(inputs)])
+    condition.outputs = [Builder(condition)("OptionalHasValue", condition.args[-1].outputs[0])]
+    added = [ir.argument(f"matex_{dtype.name}", dtype) for dtype in (tf.resource, tf.variant)]
+    body.args, body.template = [arg for arg in body.args if arg not in element] + added, None
+    inner, effects = Builder(body), [each for each in body.nodes if each.stateful]
+    values = inner.node("OptionalGetValue", added[1].outputs[0], **kinds)
+    values.traced = [arg.outputs[0].traced_shape() for arg in element].__getitem__
+    body.substitute({arg.outputs[0]: value for arg, value in zip(element, values.outputs)})
+    body.outputs += [arg.outputs[0] for arg in body.args[count:-1]]
+    body.outputs.append(fetch(inner, added[0].outputs[0], effects))
+    body.tidy()
+    loop = b.node("While", inputs, parallel_iterations=1)
+    loop.bodies = [condition, body]
+    loop.traced = [arg.outputs[0].traced_shape() for arg in body.args].__getitem__
+    return dict(zip(node.outputs, loop.outputs))
 
 
 def _keep_axes(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
     """The rank of the sum then does not depend on sizes."""
     if all(reader and reader.op == "Reshape" for reader in readers[node.outputs[0]]):
         node.set(keep_dims=True)
+    return {}
+
+
+def _drop(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
+    """As XLA does."""
+    node.op, node.inputs, node.attrs, node.stateful = "NoOp", [], {}, False
     return {}
 
 

@@ -39,6 +39,24 @@ class Library:
         definitions = map(private.definition_of, self._functions.values())
         return {node.op for definition in definitions for node in definition.node_def}
 
+    def is_divisible(self, heavy: set[str]) -> bool:
+        """Whether it has such ops, and none for a device that the other ranks may lack."""
+        nodes = [
+            n for each in self._functions.values() for n in private.definition_of(each).node_def
+        ]
+        devices = map(tf.DeviceSpec.from_string, {node.device for node in nodes})
+        is_local = all(not (each.device_index or each.task) for each in devices)
+        return is_local and any(node.op in heavy for node in nodes)
+
+    def keeps_handles(self) -> bool:
+        """Whether it gives a resource to a dataset."""
+        definitions = map(private.definition_of, self._functions.values())
+        nodes = (
+            node for each in definitions for node in each.node_def if ir.keeps_handles(node.op)
+        )
+        types = (value.list.type for node in nodes for value in node.attr.values())
+        return any(tf.resource.as_datatype_enum in each for each in types)
+
     def has_streams(self) -> bool:
         """Whether any op draws from a stream that lives in its kernel."""
         definitions = map(private.definition_of, self._functions.values())

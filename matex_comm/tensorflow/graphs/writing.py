@@ -12,7 +12,10 @@ from matex_comm.tensorflow.graphs import ir, reading
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 
 PREFIX = "__matex_"  # of all that we name
-_STALE = ("_class", "_output_shapes", "_input_shapes", "api_implements", "api_preferred_device")
+_STALE = (
+    *("_class", "_output_shapes", "_input_shapes", "api_implements", "api_preferred_device"),
+    ir.OWN,
+)
 _numbers = itertools.count()
 
 
@@ -45,7 +48,7 @@ def write_function(graph: Graph, definitions: list[Any]) -> str:
     for place, node in enumerate(graph.args):
         arg = signature.input_arg.add()
         # What TensorFlow noted of a list or a variable is the shape of its whole contents.
-        is_whole = node.outputs[0].dtype != tf.variant and ir.SHARD not in node.attrs
+        is_whole = node.outputs[0].dtype != tf.variant and {ir.SHARD, ir.OWN}.isdisjoint(node.attrs)
         if place < len(template.signature.input_arg) and is_whole:
             arg.CopyFrom(template.signature.input_arg[place])
             if place in template.arg_attr:

@@ -8,10 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from matex_comm.runtime.errors import MatexError
-from matex_comm.tensorflow import consistency, context, ops, private, transport
+from matex_comm.tensorflow import consistency, context, ops, private
 from matex_comm.tensorflow.context import state
+from matex_comm.tensorflow.graphs import ir
+from matex_comm.tensorflow.private import Tensor
 
-Tensor = Any
 _eager_rows = 1
 _traced_inputs: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
@@ -71,21 +72,11 @@ def taking_part() -> Any:
         return private.ResourceVariable(1.0, dtype=tf.float64, trainable=False)
 
 
-def ancestors(roots: list[Any]) -> list[Any]:
-    """These ops and all that they depend on, in the order of their creation."""
-    seen, waiting = set(roots), list(roots)
-    while waiting:
-        op = waiting.pop()
-        fresh = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - seen
-        seen |= fresh
-        waiting += fresh
-    return sorted(seen, key=private.op_number)
-
-
 def _rows_fed(target: Any) -> Any:
     """Without Keras, the batch is the first thing fed to the loss that has rows."""
-    for op in ancestors([tensor.op for tensor in tf.nest.flatten(target)]):
-        if op.type in ("Placeholder", "IteratorGetNext") and transport.is_dense(op.outputs[0]):
+    needed = private.ancestors([tensor.op for tensor in tf.nest.flatten(target)])
+    for op in sorted(needed, key=private.op_number):
+        if op.type in ("Placeholder", "IteratorGetNext") and op.outputs[0].dtype not in ir.OPAQUE:
             shape = op.outputs[0].shape
             if shape.rank and (shape.rank > 1 or shape[0] is None):
                 return tf.shape(op.outputs[0])[0]

@@ -6,8 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from matex_comm.runtime import world
-from matex_comm.tensorflow import context
-from matex_comm.tensorflow.local import batches
+from matex_comm.tensorflow import context, private
 
 # For each session that has not trained yet: the fetches that are known not to train.
 _waiting: "weakref.WeakKeyDictionary[Any, set[str] | None]" = weakref.WeakKeyDictionary()
@@ -18,7 +17,7 @@ def run(original: Any, session: Any, fetches: Any, *args: Any, **kwargs: Any) ->
     if harmless is not None and world.current().local_batches and not context.is_solo():
         fetched = [_op(session.graph, fetch) for fetch in tf.nest.flatten(fetches, True)]
         fresh = [op for op in fetched if op is not None and op.name not in harmless]
-        if any(op.type == "MatexSum" for op in batches.ancestors(fresh)):
+        if any(op.type == "MatexSum" for op in private.ancestors(fresh)):
             _waiting[session] = None
             _share_variables(session)
         harmless.update(op.name for op in fresh)

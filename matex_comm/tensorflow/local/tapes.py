@@ -31,7 +31,7 @@ def graph_gradients(original: Any, ys: Any, xs: Any, *args: Any, **kwargs: Any) 
 def _differentiate(
     compute: Callable[[Any], Any], target: Any, sources: Any, overlap: bool = True
 ) -> Any:
-    if context.is_solo() or context.state.rows or _inside:
+    if context.is_solo() or _inside:
         return compute(sources)
     flat = tf.nest.flatten(sources)
     if not world.current().local_batches:

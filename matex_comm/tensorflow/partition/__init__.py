@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from matex_comm.tensorflow.graphs import ir, lowering, reading, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
-from matex_comm.tensorflow.partition import agreement, variables
+from matex_comm.tensorflow.partition import agreement, sourcing, variables
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
 from matex_comm.tensorflow.partition.costs import WIDE, Prices
@@ -31,6 +31,7 @@ class Ranks(NamedTuple):
     on_gpu: bool = False  # where two ranks that run the same op may round apart
     on_one_host: bool = True
     rows: int | None = None  # of the data that the graph has been seen to get
+    sources: sourcing.Sources | None = None  # None where every rank has run the script
 
 
 class Plan(NamedTuple):
@@ -43,12 +44,18 @@ class Plan(NamedTuple):
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
     """This uses the graph up."""
-    sources = [node for node in graph.walk() if node.op == reading.PROGRAM]
-    inner = [_program(node.bodies.pop(), ranks) for node in sources]
-    for number, node in enumerate(sources):
+    may_shard = bool(graph.template and ranks.sources) and not (ranks.on_one_host or ranks.on_gpu)
+    lowering.lower(graph)
+    if ranks.on_gpu:
+        rounding.restate_scatters(graph)
+    elif ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
+        updates.fuse(graph, WIDE if may_shard else math.inf)
+    if ranks.sources:
+        sourcing.mark(graph, ranks.sources)
+    calls = [node for node in graph.walk() if node.op == reading.PROGRAM]
+    inner = [_program(node.bodies.pop(), ranks) for node in calls]
+    for number, node in enumerate(calls):
         node.set(_number=number)
-    is_plain = bool(graph.template) and len(set(identities)) == len(identities)
-    may_shard = is_plain and not (ranks.on_one_host or ranks.on_gpu)
     plan, _ = _divide(graph, graph.args, ranks, identities, may_shard)
     for caller in plan.graph.graphs():
         for node in [node for node in caller.nodes if node.op == reading.PROGRAM]:
@@ -58,9 +65,9 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
 
 
 def _program(graph: Graph, ranks: Ranks) -> Plan:
-    """Its caller compares its data. If it cannot be one program, XLA takes each run of its ops."""
+    """Its caller brings its data. If it cannot be one program, XLA takes each run of its ops."""
     plan, planner = _divide(graph, [], ranks, (), may_shard=False)
-    if programs.has_fixed_sizes(graph, planner) and programs.can_compile(plan.graph):
+    if programs.has_fixed_sizes(graph, planner) and programs.can_compile(graph, plan.graph):
         programs.compile_whole(plan.graph)
     return plan
 
@@ -68,14 +75,10 @@ def _program(graph: Graph, ranks: Ranks) -> Plan:
 def _divide(
     graph: Graph, data: list[Node], ranks: Ranks, identities: Sequence[int], may_shard: bool
 ) -> tuple[Plan, Planner]:
-    lowering.lower(graph)
-    if ranks.on_gpu:
-        rounding.restate_scatters(graph)
-    elif ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
-        updates.fuse(graph, WIDE if may_shard else math.inf)
     containers = Containers(graph)
-    held = ir.conditional(graph.nodes)
-    agreement.compare_data(graph, data, containers, held)
+    held = ir.conditional(graph.nodes) | sourcing.own_in(graph)
+    if not ranks.sources:
+        agreement.compare_data(graph, data, containers, held)
     shares_updates = ranks.on_one_host and any(node.op == updates.UPDATE for node in graph.walk())
     analysis = Analysis(graph, containers, held)
     shardable = variables.shardable(graph, analysis) if may_shard else ()

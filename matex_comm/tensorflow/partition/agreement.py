@@ -10,8 +10,7 @@ from matex_comm.tensorflow.graphs import ir, reading, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import analysis, rules
 from matex_comm.tensorflow.partition.containers import Containers
-from matex_comm.tensorflow.partition.flow import flow_of
-from matex_comm.tensorflow.partition.planner import MEASURES
+from matex_comm.tensorflow.partition.flow import MEASURES, flow_of
 
 AGREE = "MatexAgree"
 # These give what is the same on all ranks by other means.

@@ -11,6 +11,7 @@ from matex_comm.tensorflow.partition.containers import Access, Containers, Conte
 from matex_comm.tensorflow.partition.dims import Dim, Product, Scope, Symbol
 from matex_comm.tensorflow.partition.facts import Fact, scalar
 from matex_comm.tensorflow.partition.flow import Flow, flow_of
+from matex_comm.tensorflow.partition.sourcing import SHARE
 
 _PATIENCE = 4  # passes after which a container whose items' facts still change is left whole
 
@@ -85,6 +86,8 @@ class Analysis:
             self.rules.pop(node, None)
             if flow := flow_of(node):
                 facts = self._nested(node, flow, scope)
+            elif node.op == SHARE:
+                facts = [self._on_all_ranks(value) for value in node.inputs[1:]]
             elif opened := self.containers.opened_by(node):
                 facts = self._container(node, *opened)
             else:
@@ -93,6 +96,15 @@ class Analysis:
                     self.rules[node] = rule
             for value, fact in zip(node.outputs, facts):
                 self._note(value, fact, scope)
+
+    def _on_all_ranks(self, value: Value) -> Fact:
+        """Without the lengths that only rank 0 could measure."""
+
+        def is_known(dim: Dim) -> bool:
+            measured = (symbol.value for symbol in dims.symbols_of(dim))
+            return all(each.is_plain and each.node not in self.held for each in measured)
+
+        return self.fact(value).with_dims(lambda dim: dim if is_known(dim) else None)
 
     def _note(self, value: Value, fact: Fact, scope: Scope) -> None:
         """What we could not work out, TensorFlow may have. Any other size gets a symbol."""
@@ -113,7 +125,8 @@ class Analysis:
     def _symbol(self, value: Value, axis: int, scope: Scope) -> Dim:
         if (value, axis) not in self._symbols:
             rule = self.rules.get(value.node)
-            early = value.node not in self._late and not (rule and rule.may_broadcast)
+            early = value.is_plain and value.node not in self._late
+            early = early and not (rule and rule.may_broadcast)
             self._symbols[value, axis] = Symbol(value, axis, scope, early, len(self._symbols))
         return Product(1, (self._symbols[value, axis],))
 

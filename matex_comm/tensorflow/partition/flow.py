@@ -6,6 +6,7 @@ from matex_comm.tensorflow.graphs.ir import Graph, Node
 
 # Ours: the backward function of a call under a tape, as a body that runs at some later time.
 LATER = "_Later"
+MEASURES = ("Shape", "ShapeN", "Size", "Rank")  # these read no values, so they take any placement
 
 
 class Flow(NamedTuple):
@@ -22,5 +23,6 @@ def flow_of(node: Node) -> Flow | None:
         return Flow(list(range(inputs)), node.bodies[1:], True)
     if node.op.endswith(("If", "Case")):
         return Flow(list(range(1, inputs)), node.bodies, False)
-    passed = inputs if node.op == LATER else len(node.attr("Targuments"))
-    return Flow([*[None] * (args - passed), *range(inputs - passed, inputs)], [], False)
+    return (
+        Flow([*[None] * (args - inputs), *range(inputs)], [], False) if node.op == LATER else None
+    )

@@ -14,7 +14,7 @@ from matex_comm.tensorflow.partition.analysis import Analysis, origin
 from matex_comm.tensorflow.partition.containers import Access, Contents
 from matex_comm.tensorflow.partition.costs import Costs, Prices
 from matex_comm.tensorflow.partition.dims import Dim, Scope
-from matex_comm.tensorflow.partition.flow import Flow, flow_of
+from matex_comm.tensorflow.partition.flow import MEASURES, Flow, flow_of
 from matex_comm.tensorflow.partition.placements import (
     WHOLE,
     Partial,
@@ -26,7 +26,6 @@ from matex_comm.tensorflow.partition.placements import (
 )
 from matex_comm.tensorflow.partition.rules import HEAVY, Rule
 
-MEASURES = ("Shape", "ShapeN", "Size", "Rank")  # these read no values, so they take any placement
 _REARRANGE = ("Identity", "Reshape", "Squeeze", "ExpandDims", "Transpose", "Neg", "EnsureShape")
 _ADD = ("AddN", "AddV2", "Add", "Sub")
 

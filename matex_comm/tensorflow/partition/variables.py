@@ -16,7 +16,7 @@ def shardable(top: Graph, analysis: Analysis) -> set[Value]:
     # These run before the ranks know their rows.
     early = ir.ancestors(symbol.value.node for symbol in analysis.symbols() if symbol.early)
     readers, found = top.readers(), set()
-    for handle in (arg.outputs[0] for arg in top.args):
+    for handle in (arg.outputs[0] for arg in top.args if arg not in analysis.held):
         uses = [n for n in readers[handle] if n and n.op in (READ, *WRITES) and n not in early]
         shapes = {analysis.facts[value_of(node)].shape for node in uses}
         is_written = any(node.op in WRITES for node in uses)

@@ -75,7 +75,7 @@ def _judge(job: world.World) -> steps.Watcher[None]:
         return
     # At this rate of arithmetic enough of a step must be divided work, and no profile is needed.
     is_quick = rate(seconds) > verdict.POOR
-    if is_quick or (job.script_knows_rank and not divided):  # it may be each rank's own work
+    if is_quick or not (job.served or divided):  # it may be each rank's own work
         return
     if steps.current().input_is_divided:  # a rank that waits is then loading
         shares = []

@@ -17,12 +17,10 @@ from matex_comm.tensorflow.timing.recording import Event, Recording
 from matex_comm.tensorflow.timing.steps import Call
 
 _OP_SECONDS = 1e-5  # of any op, this much is the same for fewer rows
-_EAGER_OP_SECONDS = 5e-5
 _GAP_SECONDS = 1e-3  # a call that shows no op for longer is at work unseen, as under XLA
-_CONTAINERS = re.compile("(While|If|Case|PartitionedCall|ReduceDataset)$")
+_CONTAINERS = re.compile("(While|If|Case|PartitionedCall)$")
 _FETCH = re.compile(r"IteratorGetNext\w*Op::DoCompute")
-_EAGER = "EagerLocalExecute: "
-_HAND_OVER = ("MatexAgree", "MatexSame")
+_HAND_OVER = ("MatexAgree", "MatexShare", "MatexDeal")
 _LABELS = {
     Kind.EAGER: "eager TensorFlow",
     Kind.PREDICT: "preparing predict or evaluate",
@@ -53,7 +51,7 @@ class Profile:
         self._begins = [call.begin for call in self._calls]
         self._input = _Work(Kind.LOADING if watch.input_is_divided else Kind.INPUT)
         spans = [span for event in recording.events() for span in self._spans(event)]
-        spans += [(c.begin, c.end, _CALL, _Work(None, c)) for c in self._calls if _is_graph(c)]
+        spans += [(c.begin, c.end, _CALL, _Work(None, c)) for c in self._calls]
         self._seconds: dict[_Work, float] = defaultdict(float)
         self.shared: list[tuple[float, Kind, float]] = []  # when an update or loading took how long
         python: list[float] = []  # the moments at which it begins and ends, in turn
@@ -124,16 +122,9 @@ class Profile:
         elif in_pipeline and op:
             yield begin, end, _PIPELINE, self._input
         place = bisect.bisect(self._begins, begin) - 1
-        if in_pipeline or place < 0 or begin > (call := self._calls[place]).end:
+        if in_pipeline or not op or place < 0 or begin > (call := self._calls[place]).end:
             return
-        if not _is_graph(call):
-            if title.startswith(_EAGER + "Matex"):
-                yield begin, end, _WAITING, _Work(Kind.WAIT, call)
-            elif title.startswith(_EAGER):
-                yield begin + _EAGER_OP_SECONDS, end, _KNOWN, _Work(Kind.DIVIDED, call)
-        elif not op:
-            return
-        elif title == updates.UPDATE:
+        if title == updates.UPDATE:
             origin = self._watch.atlas.origin(op)
             is_own = origin and origin.divided  # on this rank's shards
             yield begin, end, _KNOWN, _Work(Kind.DIVIDED if is_own else Kind.UPDATE, call, title)
@@ -150,10 +141,6 @@ class Profile:
             started = min(begin + _OP_SECONDS, end)
             yield begin, started, level, _Work(Kind.OVERHEAD, call, name)
             yield started, end, level, _Work(kind or None, call, name)
-
-
-def _is_graph(call: Call) -> bool:
-    return not isinstance(call.source, str)
 
 
 def _sweep(

@@ -16,9 +16,9 @@ import tensorflow as tf
 
 from matex_comm import _core
 from matex_comm.runtime import reports, world
-from matex_comm.tensorflow import consistency, context, private
+from matex_comm.tensorflow import consistency, private
 from matex_comm.tensorflow.graphs import reading
-from matex_comm.tensorflow.inputs import shards
+from matex_comm.tensorflow.timing import waits
 from matex_comm.tensorflow.timing.places import Atlas
 
 T = TypeVar("T")
@@ -31,9 +31,7 @@ _NOTHING = contextlib.nullcontext()
 
 @dataclass(eq=False)
 class Call:
-    """Of a graph, or of a layer that eager code divides."""
-
-    source: Any  # a function, a TF 1 graph, or the layer's description
+    source: Any  # a function, or a TF 1 graph
     line: str
     begin: float
     end: float = float("inf")
@@ -102,6 +100,7 @@ def _tick(key: Hashable, trains: Callable[[], bool]) -> None:
     watch = current()
     if watch.depth:
         return
+    waits.note()
     if key not in watch.trains:
         watch.trains[key], watch.anchor = trains(), None
     elif watch.trains[key]:
@@ -171,15 +170,8 @@ def of_session(wrapper: Wrapper) -> Wrapper:
     return run
 
 
-def _needs_gradients(waiting: list[Any]) -> bool:
-    seen = set(waiting)
-    while waiting:
-        if _is_gradient(op := waiting.pop()):
-            return True
-        fresh = {*(tensor.op for tensor in op.inputs), *op.control_inputs} - seen
-        seen |= fresh
-        waiting += fresh
-    return False
+def _needs_gradients(roots: list[Any]) -> bool:
+    return any(map(_is_gradient, private.ancestors(roots)))
 
 
 def of_tape(wrapper: Wrapper) -> Wrapper:
@@ -190,7 +182,7 @@ def of_tape(wrapper: Wrapper) -> Wrapper:
             gradients = wrapper(original, tape, target, sources, *a, **k)
         variables = map(consistency.variable_of, tf.nest.flatten(sources))
         first = next((variable for variable in variables if variable is not None), None)
-        if _watch and first is not None and not context.state.rows:
+        if _watch and first is not None:
             _tick(id(first), lambda: True)
         return gradients
 
@@ -211,7 +203,6 @@ def of_dataset(wrapper: Wrapper) -> Wrapper:
     def iterate(original: Any, dataset: Any) -> Any:
         if _watch:
             _watch.input_line = _watch.input_line or reports.script_line()
-            _watch.input_is_divided |= shards.plan_of(dataset) is not None
         return wrapper(original, dataset)
 
     return iterate

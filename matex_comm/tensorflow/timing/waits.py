@@ -5,14 +5,22 @@ from collections import deque
 
 from matex_comm import _core
 from matex_comm.runtime import world
+from matex_comm.serving import orders
 
-_readings: deque[tuple[float, list[int]]] = deque(maxlen=64)
+_INTERVAL = 0.25
+_readings: deque[tuple[float, list[int]]] = deque(maxlen=256)
 
 
 def compare(what: str) -> None:
-    """A collective, for the places where the ranks meet now and then anyway."""
+    """A collective, for the places in per-rank mode where the ranks meet now and then anyway."""
     waited = world.current().numbers(_core.statistics()["waited_ns"], what)
     _readings.append((time.monotonic(), waited))
+
+
+def note() -> None:
+    """In served mode, each order has told rank 0."""
+    if orders.waited() and time.monotonic() - (_readings[-1][0] if _readings else 0) > _INTERVAL:
+        _readings.append((time.monotonic(), orders.waited()))
 
 
 def shares(since: float) -> list[float]:

@@ -22,6 +22,8 @@ def _loose(shape: ir.StaticShape, placement: Placement | None) -> tf.TensorShape
 def argument(arg: Node, placement: Placement) -> Node:
     value = arg.outputs[0]
     made = ir.argument(arg.name, value.dtype)
+    if ir.OWN in arg.attrs:
+        made.set(**{ir.OWN: True})
     if isinstance(placement, Split):
         made.set(_output_shapes=[_loose(value.traced_shape(), placement)])
     return made
@@ -58,7 +60,7 @@ def rebuild(
     op = node.op.removeprefix("Stateless") if stateful else node.op
     made = b.add(Node(op, node.name, [*inputs, *outer], node.attrs, results))
     made.bodies, made.device, made.stateful = graphs, node.device, stateful
-    if outer and (key := next((k for k in ("T", "Tin", "Targuments") if k in node.attrs), None)):
+    if outer and (key := next((k for k in ("T", "Tin") if k in node.attrs), None)):
         made.set(**{key: [*map(tf.as_dtype, node.attr(key)), *types]})
     loosen(made, gives)
     if loops and communicates(made):

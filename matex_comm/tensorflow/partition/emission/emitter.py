@@ -9,16 +9,15 @@ import tensorflow as tf
 
 from matex_comm.tensorflow.graphs import ir, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
-from matex_comm.tensorflow.partition import dims, variables
+from matex_comm.tensorflow.partition import dims, sourcing, variables
 from matex_comm.tensorflow.partition.dims import Scope, Symbol
 from matex_comm.tensorflow.partition.emission import bodies, taps
 from matex_comm.tensorflow.partition.emission.meetings import Lanes
 from matex_comm.tensorflow.partition.emission.shares import Share
 from matex_comm.tensorflow.partition.emission.traffic import Job, Traffic
 from matex_comm.tensorflow.partition.emission.waves import Waves
-from matex_comm.tensorflow.partition.flow import LATER, flow_of
+from matex_comm.tensorflow.partition.flow import LATER, MEASURES, flow_of
 from matex_comm.tensorflow.partition.placements import WHOLE, Partial, Placement, Span, Split, Step
-from matex_comm.tensorflow.partition.planner import MEASURES
 from matex_comm.tensorflow.partition.rules import HEAVY, Site
 
 
@@ -50,6 +49,10 @@ class Emitter:
         self._shares: dict[tuple[Span, bool], Share] = {}
         self._lengths: dict[Symbol, Value] = {}
         self._local_shapes: dict[tuple[Value, Split], Value] = {}
+        self._undealt: dict[
+            Value, Value
+        ] = {}  # this rank's part of each whose shape alone has come
+        self._readers = source.readers()
         self.splits: dict[int, tuple[int, Value]] = {}  # for LATER's inputs: the axis and the span
 
     def emit(self, outputs: list[Placement]) -> Graph:
@@ -89,12 +92,61 @@ class Emitter:
         want = want or self._planner.placements[value]
         if (value, want) not in self._made and isinstance(want, Split | Partial):
             share, whole = self._share(want.span), self._made[value, WHOLE]
-            self._made[value, want] = (
-                share.slice(self._b, whole, want.axis, self._analysis.shape(value))
-                if isinstance(want, Split)
-                else share.part(self._b, whole)
-            )
+            if isinstance(want, Partial):
+                made = share.part(self._b, whole)
+            elif value in self._undealt:
+                made = self._deal(value, whole, share, want.axis)
+            else:
+                made = share.slice(self._b, whole, want.axis, self._analysis.shape(value))
+            self._made[value, want] = made
         return self._made[value, want]
+
+    def _receive(self, node: Node, parts: list[Value]) -> tuple[list[Value], list[Node]]:
+        """Of a tensor that the ranks only measure and cut, none is sent more than its rows."""
+
+        def is_only_cut(value: Value) -> bool:
+            uses = (
+                (reader, want)
+                for reader in self._readers[value]
+                for each, want in (
+                    zip(reader.inputs, self._planner.wants(reader)) if reader else [(value, WHOLE)]
+                )
+                if each is value
+            )
+            cuts = (isinstance(want, Split) or (n and n.op in MEASURES) for n, want in uses)
+            return bool(self._analysis.shape(value)) and all(cuts)
+
+        given = dict(zip(node.outputs, parts))
+        self._undealt |= (
+            cut := {value: part for value, part in given.items() if is_only_cut(value)}
+        )
+        given = cut | given
+        made = self._b.node(
+            node.op,
+            self._lanes.token,
+            list(given.values()),
+            number=len(cut),
+            what=node.attr("what"),
+        )
+        wholes = dict(zip(given, made.outputs))
+        return [self._declared(wholes[v], v.traced_shape()) for v in node.outputs], [made]
+
+    def _deal(self, value: Value, hollow: Value, share: Share, axis: int) -> Value:
+        b, shape = self._b, self._analysis.shape(value)
+        inputs = self._undealt[value], b("Shape", hollow), *share.window(b, hollow, axis, shape)
+        [mine] = self._lanes.block(
+            sourcing.DEAL, *inputs, number=len(shape), what="the data of a step"
+        )
+        sizes = list(value.traced_shape() or [None] * len(shape))
+        is_fixed = share.is_static and isinstance(shape[axis], int)
+        sizes[axis] = share.local_sizes([shape[axis]], 0)[0] if is_fixed else None
+        return self._declared(mine, tuple(sizes))
+
+    def _declared(self, value: Value, shape: ir.StaticShape) -> Value:
+        """TensorFlow's optimizer knows nothing of the shapes that the core's ops give."""
+        return (
+            value if shape is None else self._b("EnsureShape", value, shape=tf.TensorShape(shape))
+        )
 
     def _share(self, span: Span, opposite: bool = False) -> Share:
         home = self._emitters.get(span.home, self)
@@ -119,7 +171,15 @@ class Emitter:
         if step and node.op in MEASURES and node.op != "Rank":
             outputs = [self._measure(node, *pair) for pair in zip(node.inputs, inputs)]
             return outputs, [value.node for value in outputs]
-        if step and flow_of(node):
+        if node.op == sourcing.SHARE:
+            outputs, ends = self._receive(node, inputs[1:])
+        elif sourcing.is_own(node) and self._job.rank:
+            outputs = [sourcing.stand_in(self._b, value.dtype) for value in node.outputs]
+            ends = [self._b.node("NoOp")]
+        elif node in self._analysis.held:
+            made = self._b.copy(node, inputs)
+            outputs, ends = made.outputs, [made]
+        elif step and flow_of(node):
             made = self._nested(node, step, inputs)
             outputs, ends = made.outputs, [made]
         elif step and node.inputs and node.inputs[0] in self._planner.shards:
@@ -160,7 +220,11 @@ class Emitter:
             control += self._lanes.starts  # or TensorFlow may leave every start till the end
         for end in ends:
             end.control += control
-        if node.op != LATER and bodies.communicates(ends[0]) and not rule:
+        if (
+            node.op != LATER
+            and bodies.communicates(ends[0])
+            and not (rule or sourcing.is_own(node))
+        ):
             self._lanes.join(ends[0])
         return outputs, ends
 

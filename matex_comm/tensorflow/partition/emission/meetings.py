@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import tensorflow as tf
 
@@ -32,7 +33,10 @@ class Lanes:
         self.blocking = self.starts = [node]
 
     def _block(self, op: str, share: Share, x: Value | list[Value], what: str) -> list[Value]:
-        node = self.b.node(op, self.token, share.description(self.b), x, what=what[:190])
+        return self.block(op, share.description(self.b), x, what=what[:190])
+
+    def block(self, op: str, *inputs: Value | list[Value], **attrs: Any) -> list[Value]:
+        node = self.b.node(op, self.token, *inputs, **attrs)
         node.control += self.blocking
         self.blocking = [node]
         return node.outputs

@@ -40,11 +40,11 @@ def has_fixed_sizes(source: Graph, planner: Planner) -> bool:
     return all(map(is_fixed, ir.ancestors(planner.steps).difference(source.args)))
 
 
-def can_compile(graph: Graph) -> bool:
-    """Not with data to compare, as after a stateful draw, nor with a sum in a loop's condition."""
+def can_compile(source: Graph, graph: Graph) -> bool:
+    """Not with a stateful draw or other data of rank 0's, nor with a sum in a loop's condition."""
     ours = {node.op for node in graph.walk() if _is_ours(node)}
     conditions = [node.bodies[0] for node in graph.walk() if node.op.endswith("While")]
-    draws = any("seed2" in node.attrs for node in graph.walk())
+    draws = any("seed2" in node.attrs for node in source.walk())
     return (
         ours <= {_COUNT, *_core.COMPILED_OPS} and not draws and not any(map(_has_ours, conditions))
     )

@@ -151,16 +151,22 @@ class Share:
         assert isinstance(mine, int) and isinstance(total, int)
         return [n // total * mine if a == axis and n > 0 else n for a, n in enumerate(whole)]
 
-    def slice(self, b: Builder, whole: Value, axis: int, shape: tuple[Dim | None, ...]) -> Value:
+    def window(
+        self, b: Builder, whole: Value, axis: int, shape: tuple[Dim | None, ...]
+    ) -> tuple[Value, Value]:
+        """Where this rank's rows begin and how large they are, as a Slice takes them."""
         start, total, rank = self.numbers["start"], self.numbers["total"], len(shape)
         length = shape[axis]
         if isinstance(start, int) and isinstance(total, int) and isinstance(length, int):
             begin = [length // total * start * (a == axis) for a in range(rank)]
             sizes = self.local_sizes([length if a == axis else -1 for a in range(rank)], axis)
-            return b("Slice", whole, b.constant(begin), b.constant(sizes))
+            return b.constant(begin), b.constant(sizes)
         lengths = b("Shape", whole)
         first = self._positions(b, lengths, axis, rank, "start", "total")
-        return b("Slice", whole, first, self.local_shape(b, lengths, axis, rank))
+        return first, self.local_shape(b, lengths, axis, rank)
+
+    def slice(self, b: Builder, whole: Value, axis: int, shape: tuple[Dim | None, ...]) -> Value:
+        return b("Slice", whole, *self.window(b, whole, axis, shape))
 
     def part(self, b: Builder, whole: Value) -> Value:
         """A partial sum of which the ranks' copies add up to `whole`."""

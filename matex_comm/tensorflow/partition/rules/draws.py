@@ -2,22 +2,12 @@
 
 import tensorflow as tf
 
-from matex_comm.tensorflow.graphs.ir import Builder, Value
+from matex_comm.tensorflow.graphs.ir import Value
+from matex_comm.tensorflow.graphs.streams import advance
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.rules.base import Op, Rule, Site, leading, rule
 
 _PHILOX = ([1], [3])  # by name, or as the choice that TensorFlow's own kernels make
-
-
-def advance(b: Builder, counter: Value, steps: Value) -> Value:
-    """Philox's 128-bit counter, some int64 `steps` later."""
-    low, high = b.node("Unpack", b("Bitcast", counter, type=tf.int64), num=2).outputs
-    later = b("AddV2", low, steps)
-    zero = b.constant(0, tf.int64)
-    wraps = b("LogicalAnd", b("Less", low, zero), b("GreaterEqual", later, zero))
-    return b(
-        "Bitcast", b("Pack", [later, b("AddV2", high, b.cast(wraps, tf.int64))]), type=tf.uint64
-    )
 
 
 @rule("StatelessRandomUniformV2 StatelessRandomNormalV2")

@@ -1,0 +1,1 @@
+"""Per-rank mode: every rank runs the script, as a plain MPI program."""

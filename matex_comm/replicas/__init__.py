@@ -1,1 +1,0 @@
-"""Keeps the ranks identical, and lets their side effects happen once."""

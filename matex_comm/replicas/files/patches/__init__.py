@@ -1,1 +1,0 @@
-"""The patches that send each library's file calls through the router."""

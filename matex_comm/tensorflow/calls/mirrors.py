@@ -1,0 +1,213 @@
+"""The workers' copies of the script's variables and constants, and when they must be sent again.
+
+Every eager op and every call of a function passes a hook here. One that is given a variable, and
+is no plain read, may have written it, so the copies are out of date.
+
+Between hosts a graph may keep a variable in shards, one on each rank. Rank 0's own variable then
+goes stale, and the same hook first makes it whole.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from matex_comm.runtime import settings, world
+from matex_comm.serving import orders, tasks
+from matex_comm.tensorflow import private
+from matex_comm.tensorflow.calls import copies
+from matex_comm.tensorflow.graphs import ir, writing
+from matex_comm.tensorflow.private import Tensor
+
+_ATTRIBUTE = "_matex_mirror"
+_PREFIX = writing.PREFIX.encode()
+_numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Mirror:
+    """What rank 0 knows of the copies of one variable, or of one constant."""
+
+    kind: private.VariableKind | None  # None for a constant
+    number: int = field(default_factory=lambda: next(_numbers))
+    is_usable: bool = True  # not if it is no array, or if it can be written unseen
+    is_current: bool = False  # the workers' whole copies have its value
+    version: int | None = None  # of the shards that have its value, if any have
+    handle: Any = None  # a weak reference, for a variable that has been in shards
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, orders.later, copies.free, self.number).atexit = False
+
+    def spoil(self) -> None:
+        self.is_current, self.version = False, None
+
+
+@dataclass
+class _Ledger:
+    variables: "weakref.WeakValueDictionary[str, Mirror]" = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    stale: "weakref.WeakSet[Mirror]" = field(default_factory=weakref.WeakSet)  # only in shards
+    stepping: Sequence[Mirror] = ()  # those of which a running step is changing the shards
+    # Held while shards are fetched. No step begins meanwhile, so the workers keep their version.
+    lock: threading.Condition = field(default_factory=threading.Condition)
+
+
+_ledger = _Ledger()
+_NO_VARIABLE = Mirror(None, is_usable=False)  # for an iterator, a table or the like
+
+
+def of_handle(handle: Tensor) -> Mirror:
+    """All handles of one variable have the same."""
+    if (mirror := getattr(handle, _ATTRIBUTE, None)) is None:
+        name, kind = private.describe_resource(handle)
+        mirror = _NO_VARIABLE
+        if kind and kind.dtype not in ir.OPAQUE:
+            mirror = _ledger.variables.get(name) or _ledger.variables.setdefault(name, Mirror(kind))
+        setattr(handle, _ATTRIBUTE, mirror)
+    return mirror
+
+
+def of_constant(tensor: Tensor) -> Mirror:
+    if (mirror := getattr(tensor, _ATTRIBUTE, None)) is None:
+        setattr(tensor, _ATTRIBUTE, mirror := Mirror(None))
+    return mirror
+
+
+def value_of(mirror: Mirror, given: Tensor) -> Tensor:
+    return private.read_variable(given, mirror.kind.dtype) if mirror.kind else given
+
+
+def spoil_all() -> None:
+    for mirror in list(_ledger.variables.values()):
+        mirror.is_current = False
+
+
+def escape(handles: Iterable[Tensor]) -> None:
+    """A dataset has these, and may use them at any time. So from now on only rank 0 does."""
+    for handle in handles:
+        _make_whole(handle)
+        of_handle(handle).is_usable = False
+
+
+@contextlib.contextmanager
+def used_alone(handles: Sequence[Tensor]) -> Iterator[None]:
+    """Around work that rank 0 alone does on these variables."""
+    changed = list(map(of_handle, handles))
+    if _ledger.stepping:  # a write would be lost if it came before the step's own
+        with _ledger.lock:
+            patience = settings.current().stall_warn or None
+            _ledger.lock.wait_for(lambda: set(changed).isdisjoint(_ledger.stepping), patience)
+    for handle in handles if _ledger.stale else ():
+        _make_whole(handle)
+    try:
+        yield
+    finally:
+        for mirror in changed:
+            mirror.spoil()
+
+
+def fast_path(original: Any, context: Any, op: str, *rest: Any) -> Any:
+    if not (_ledger.stale or _takes_handles(op)):
+        return original(context, op, *rest)
+    return _run(op, rest, original, context, op, *rest)
+
+
+def execute(original: Any, context: Any, device: str, op: Any, inputs: Any, *rest: Any) -> Any:
+    if isinstance(op, bytes) and op.startswith(_PREFIX):
+        return original(context, device, op, inputs, *rest)
+    return _run(os.fsdecode(op), inputs, original, context, device, op, inputs, *rest)
+
+
+def _run(op: str, inputs: Sequence[Any], original: Any, *args: Any) -> Any:
+    handles = []
+    for item in inputs:
+        for each in item if isinstance(item, list | tuple) else (item,):
+            if type(each) is private.EagerTensor:
+                handles += [each] if each.dtype is tf.resource else []
+            elif _ledger.stale and isinstance(each, private.BaseVariable):  # TensorFlow reads it
+                _make_whole(each.handle)
+    if op in ir.READS or not handles:
+        for handle in handles if _ledger.stale else ():
+            _make_whole(handle)
+        return original(*args)
+    if ir.keeps_handles(op):
+        escape(handles)
+    with used_alone(handles):
+        return original(*args)
+
+
+@functools.cache
+def _takes_handles(op: str) -> bool:
+    if op in ir.READS or (definition := private.op_definition(op)) is None:
+        return op not in ir.READS
+    resource = tf.resource.as_datatype_enum
+    allowed = {attr.name: attr.allowed_values.list.type or [resource] for attr in definition.attr}
+    return any(
+        resource in allowed.get(arg.type_attr or arg.type_list_attr, [arg.type])
+        for arg in definition.input_arg
+    )
+
+
+def is_stale(handle: Tensor) -> bool:
+    return of_handle(handle) in _ledger.stale
+
+
+def _make_whole(handle: Tensor) -> None:
+    """This is no order, so that a thread may read while a step runs."""
+    if (mirror := of_handle(handle)) not in _ledger.stale:
+        return
+    with _ledger.lock:
+        if mirror in _ledger.stale and mirror.kind:
+            asked = (copies.rows, mirror.number, mirror.version)
+            others = [tasks.submit(rank, *asked) for rank in range(1, world.current().size)]
+            parts = [copies.rows(*asked[1:]), *(task.result() for task in others)]
+            private.assign_variable(handle, np.concatenate(parts), mirror.kind.dtype)
+            _ledger.stale.discard(mirror)
+
+
+def make_all_whole() -> None:
+    for mirror in list(_ledger.stale):
+        if (handle := mirror.handle()) is not None:
+            _make_whole(handle)
+
+
+os.register_at_fork(before=make_all_whole)  # a child has no link to the other ranks
+
+
+def outdated(wanted: Iterable[tuple[Mirror, Tensor]]) -> list[copies.Delivery]:
+    """What the ranks must do to have whole copies of these. They then count as current."""
+    deliveries = []
+    for mirror, given in wanted:
+        mirror.is_current = True  # first, so that a write from now on is not missed
+        if mirror in _ledger.stale:
+            _make_whole(given)
+        deliveries.append(copies.Delivery(mirror.number, mirror.kind, value_of(mirror, given)))
+    return deliveries
+
+
+@contextlib.contextmanager
+def stepping(sharded: Sequence[tuple[Mirror, Tensor]]) -> Iterator[dict[Mirror, int]]:
+    """Around a step on shards. The caller enters the new version of each that has changed."""
+    versions: dict[Mirror, int] = {}
+    with _ledger.lock:
+        _ledger.stepping = [mirror for mirror, _ in sharded]
+    try:
+        yield versions
+    finally:
+        with _ledger.lock:
+            for mirror, handle in sharded:
+                if mirror in versions:
+                    mirror.is_current, mirror.version = False, versions[mirror]
+                    mirror.handle = weakref.ref(handle)
+                    _ledger.stale.add(mirror)
+            _ledger.stepping = ()
+            _ledger.lock.notify_all()
