@@ -1,6 +1,7 @@
 """How a rank ends: together with the others, or by ending the whole job with one message."""
 
 import atexit
+import ctypes
 import dis
 import faulthandler
 import os
@@ -102,6 +103,9 @@ class Ending:
             self._watchdog.status, self._script = _describe(status), None
             self._farewell()
             _finalize(self._pid)
+            # MPICH takes its leave of the launcher in an exit handler of C's. Without that, the
+            # launcher would kill the other ranks. This call keeps the GIL, so no more Python runs.
+            ctypes.PyDLL(None).exit(status)
         original(status)
 
     def _farewell(self) -> None:
