@@ -3,10 +3,10 @@
 TYPE_CHECKING = False  # `typing` is slow to import, and every process under a launcher comes here
 if TYPE_CHECKING:
     from matex_comm.readers import DataSet
-    from matex_comm.startup.api import alone, local_rank, rank, size
+    from matex_comm.startup.api import alone, barrier, broadcast, local_rank, rank, size
 
 __version__ = "0.1.0"
-__all__ = ["DataSet", "alone", "local_rank", "rank", "size"]
+__all__ = ["DataSet", "alone", "barrier", "broadcast", "local_rank", "rank", "size"]
 
 
 def __getattr__(name: str) -> object:

@@ -9,7 +9,7 @@ from matex_comm import __version__
 from matex_comm.runtime.errors import MatexError
 
 # Each is a module here with `add_arguments(parser)` and `main(args)`. Its docstring is its help.
-COMMANDS = ("run", "doctor", "verify", "plan", "bench")
+COMMANDS = ("run", "doctor", "verify", "plan", "bench", "kernel")
 
 
 def main(words: Sequence[str] | None = None) -> int:

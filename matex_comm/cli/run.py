@@ -30,9 +30,9 @@ def main(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         raise MatexError("Nothing to run. Say `matex run train.py` or `matex run -m package`.")
-    if not args.module and not os.path.exists(words[0]):
+    startup.engage([sys.executable, "-m" if args.module else "--", *words], restart=True)
+    if not args.module and not os.path.exists(words[0]):  # a worker needs no script
         raise MatexError(f"Cannot open {os.path.abspath(words[0])!r}: there is no such file.")
-    startup.engage(restart=True)
 
     sys.argv = list(words)
     script = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -52,6 +52,17 @@ _KINDS = (
     _Kind(TORCHRUN, "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
 )
 _PLAIN_NAMES = (PMI_PORT, SRUN, TORCHRUN)  # their rank's variable alone shows no launch
+# All that tell a process which of the launch it is, in the job or on its host.
+RANK_VARIABLES = frozenset(kind.rank for kind in _KINDS if kind.name != TORCHRUN) | {
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_NODE_RANK",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+    "SLURM_NODEID",
+}
 
 
 class Launch(NamedTuple):
@@ -83,6 +94,13 @@ def wasted() -> Launch | None:
     launch = _ours().launch or _ours().held
     idle = os.environ.get(_STARTED) != os.environ.get(OWNER)
     return launch if launch and launch.size != 1 and idle and not claim() else None
+
+
+def hand_over(environment: Mapping[str, str]) -> tuple[dict[str, str], list[int]]:
+    """The variables and the descriptors with which a child takes this process's rank."""
+    theirs = {**environment, _TAKEN: os.environ[_TAKEN].partition("\n")[0]}
+    theirs.pop(OWNER, None)
+    return theirs, [int(os.environ["PMI_FD"])] if _socket(os.environ) else []
 
 
 def starter() -> int | None:
@@ -247,6 +265,11 @@ def _taken_by_shells(environment: Mapping[str, str]) -> set[str]:
         batch = pid == task and any(word.endswith("/slurm_script") for word in command)
         if batch or ("SLURM_PTY_PORT" in environment and _is_prompt(pid, command)):
             return _all_marks(environment_of(pid), pid)
+    # A PID namespace hides the shell. Only a command typed at it has the terminal for its input.
+    visible = [os.getpid(), *_ancestors()]
+    is_hidden = "SLURM_PTY_PORT" in environment and task not in visible
+    if is_hidden and _descriptor(visible[-1], "0").startswith("/dev/pts"):
+        return _all_marks(environment_of(visible[-1]), visible[-1])
     return set()
 
 

@@ -49,6 +49,9 @@ def _choice(*words: str, sets: str) -> Any:
 @dataclass(frozen=True)
 class Settings:
     enable: bool = _switch("0 turns everything off")
+    mode: str = _choice(
+        "auto", "served", "per-rank", sets="whether rank 0 alone runs the script, or every rank"
+    )
     batch: str = _choice(
         "auto", "global", "local", sets="whether ranks divide one batch or each feed their own"
     )
@@ -71,6 +74,13 @@ class Settings:
         1800.0, "1800", "seconds, or 0 for never", _seconds, "the wait that ends the job"
     )
 
+    @property
+    def per_rank_by(self) -> str | None:
+        """The setting that has every rank run the script, if any does."""
+        asking = {"mode": "per-rank", "batch": "local", "files": "all"}
+        given = (f"{PREFIX}{k.upper()}={v}" for k, v in asking.items() if getattr(self, k) == v)
+        return next(given, None)
+
 
 def definitions() -> dict[str, Mapping[str, Any]]:
     """By variable name: its `default`, what it `takes`, and what it `sets`."""
@@ -91,13 +101,21 @@ def parse(environment: Mapping[str, str]) -> Settings:
             raise MatexError(
                 f"{name}={text!r} is not valid: it takes {known[name]['takes']}."
             ) from None
-    return Settings(**values)
+    chosen = Settings(**values)
+    if chosen.mode == "served" and chosen.per_rank_by:
+        raise MatexError(
+            f"{chosen.per_rank_by} needs every rank to run the script, which MATEX_MODE=served "
+            "forbids. Unset one of them."
+        )
+    return chosen
 
 
 def _refuse_if_misspelt(name: str, known: list[str]) -> None:
     """Names unlike ours are left alone: a site may well have a MATEX_HOME."""
     stem, stems = name[len(PREFIX) :].upper(), [each.removeprefix(PREFIX) for each in known]
+    stems.remove("MODE")  # a script may well have a MATEX_MODEL or a MATEX_NODE
     close = difflib.get_close_matches(stem, stems, 1, cutoff=0.7)
+    close += ["MODE"] * (stem == "MODE")
     close += [each for each in stems if each.partition("_")[0] == stem.partition("_")[0]]
     if close:
         raise MatexError(f"{name} is not a setting. Did you mean {PREFIX}{close[0]}?")

@@ -4,72 +4,43 @@
 to nothing and changes nothing until then.
 """
 
+import _imp
 import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 from matex_comm.runtime import launcher
+from matex_comm.startup import deepxde
 
 FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
 _OFF = ("0", "false", "off", "no")
 _HASH_SEED = "PYTHONHASHSEED"
-_OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
 
 
 class _Lookout:
     """An import finder that finds nothing: it only hears of imports before they happen."""
 
-    def __init__(self, actions: dict[str, Callable[[], None]]) -> None:
-        self.actions = actions
+    def __init__(self) -> None:
+        self.actions: dict[str, Callable[[], None]] = {}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         # A library that only asks whether TensorFlow is installed comes by another way.
         if name not in self.actions or sys._getframe(2).f_code.co_name == "find_spec":
             return None
-        self.actions.pop(name)()
+        _imp.release_lock()  # a worker never returns, and its threads must be able to import
+        try:
+            self.actions.pop(name)()
+        finally:
+            _imp.acquire_lock()
         from importlib.util import find_spec
 
         return find_spec(name)  # afresh: the action may have added finders
 
 
-class _Blindfold:
-    """An import finder that hides Open MPI from DeepXDE, which would go on to demand Horovod."""
-
-    def find_spec(self, name: str, path: Any = None, target: object = None) -> object:
-        if name != "deepxde.config":
-            return None
-        from importlib.machinery import PathFinder
-
-        if not (spec := PathFinder.find_spec(name, path)):
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_blind(module: object) -> None:
-            size = os.environ.pop(_OPEN_MPI_SIZE, None) if self._is_serial() else None
-            try:
-                execute(module)
-            finally:
-                if size is not None:
-                    os.environ[_OPEN_MPI_SIZE] = size
-
-        loader.exec_module = execute_blind
-        return spec
-
-    def _is_serial(self) -> bool:
-        """Not where DeepXDE can train in parallel itself, nor where nobody would."""
-        from importlib import import_module
-        from importlib.util import find_spec
-
-        backend = import_module("deepxde.backend").backend_name  # which may engage this rank
-        if backend == "tensorflow.compat.v1" and find_spec("horovod"):
-            return False
-        return _decided or not _launch()
-
-
-_lookout = _Lookout({})
+_lookout = _Lookout()
 _armed = _decided = False
 
 
@@ -85,12 +56,11 @@ def arm() -> None:
     global _armed
     if _lookout in sys.meta_path or not _enabled():
         return
-    finders: list[Any] = [_lookout]
-    sys.meta_path[:0] = finders + [_Blindfold()] * (_OPEN_MPI_SIZE in os.environ)
+    sys.meta_path.insert(0, _lookout)  # type: ignore[arg-type]
+    deepxde.hide_open_mpi(unless=lambda: not _decided and bool(_launch()))
     _armed = bool(_launch())
-    if _armed:
-        # Python looks for `sitecustomize` when all of sys.path is in place, just before the script.
-        _lookout.actions["sitecustomize"] = _before_script
+    if _armed and _is_python_starting():
+        sys.setprofile(_await_script)
     if _armed or launcher.wasted():
         _lookout.actions.update(dict.fromkeys(FRAMEWORKS, _before_framework))
 
@@ -99,8 +69,14 @@ def is_armed() -> bool:
     return _armed
 
 
-def engage(restart: bool = False) -> None:
-    """Become a rank, if a launcher started this process. `restart` is safe before the script."""
+def engage(
+    command: Sequence[str] | None = None, *, per_rank: bool = False, restart: bool = False
+) -> None:
+    """Become a rank, if a launcher started this process. A worker never returns.
+
+    `command` is the Python command line whose source chooses the mode, if not the process's own.
+    `per_rank` insists on that mode. `restart` is safe before the script's first line.
+    """
     global _decided
     launch = _launch()
     if _decided or not _enabled():
@@ -109,20 +85,26 @@ def engage(restart: bool = False) -> None:
     if not launch:
         _warn_of_copies()
         return
-    if restart:
-        _restart_with_one_hash_seed(sys.orig_argv)
+    from matex_comm.startup import farms, modes, notebooks
+
+    command = command or sys.orig_argv
+    per_rank = per_rank or modes.is_per_rank(command)
+    if per_rank and restart:
+        _restart_with_one_hash_seed()
+    session = _load_session()
+    if _proves_alone(launch):
+        farms.stop_watching()
+        return
+    session.begin(launch, per_rank, notebooks.join() or farms.arguments(command))
+
+
+def _load_session() -> Any:
     try:
         from matex_comm.startup import session
-    except Exception as error:  # Python would swallow it here, and every rank would train alone
+    except Exception as error:  # Python might swallow it here, and every rank would train alone
         print(f"matex: matex-comm cannot be loaded ({error!r}). Install it again.", file=sys.stderr)
         os._exit(2)
-
-    if not _proves_alone(launch):
-        session.begin(
-            launch,
-            per_rank=os.environ.get("MATEX_BATCH") == "local"
-            or os.environ.get("MATEX_FILES") == "all",
-        )
+    return session
 
 
 def _proves_alone(launch: launcher.Launch) -> bool:
@@ -148,6 +130,70 @@ def _warn_of_copies() -> None:
         )
 
 
+def _is_python_starting() -> bool:
+    """Not if the script itself has had the hook read, with `site.addsitedir`."""
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith("<frozen importlib")
+
+
+def _await_script(frame: FrameType, event: str, _: object) -> None:
+    """Once Python's import of `site` returns, sys.path is complete and no import is under way."""
+    if event in ("return", "call") and frame.f_back is None:
+        sys.setprofile(None)
+        _before_script()
+
+
+def _before_script() -> None:
+    from matex_comm.startup import farms, notebooks, sniff
+
+    launch = _launch()
+    if _decided or not launch:
+        return
+    verdict = sniff.OURS if notebooks.is_heir() else sniff.program(sys.orig_argv, _rivals())
+    if verdict == sniff.OURS:
+        engage(restart=True)
+    elif verdict == sniff.MISSING and launch.rank:
+        _serve_if_asked(launch, f"cannot find {sniff.entry(sys.orig_argv)[1]}")
+    elif verdict == sniff.MISSING:
+        engage()  # the others may be waiting, and Python now says what is missing
+    elif verdict == sniff.RUNNER:
+        notebooks.lend_rank(launch, _give_up_rank)
+    elif verdict:
+        _lookout.actions.update(dict.fromkeys(FRAMEWORKS, lambda: _stand_aside(verdict)))
+    else:
+        farms.watch()
+        if launch.rank:
+            _serve_if_an_import_fails(launch)
+
+
+def _give_up_rank() -> None:
+    global _decided
+    _decided = True
+
+
+def _serve_if_an_import_fails(launch: launcher.Launch) -> None:
+    """The module that this host lacks may be the one that shows rank 0 a TensorFlow script."""
+    original = sys.excepthook
+
+    def on_exception(kind: Any, error: BaseException, trace: Any) -> None:
+        if isinstance(error, ImportError) and not _decided and _launch():
+            _serve_if_asked(launch, f"cannot import what it needs ({error})")
+        original(kind, error, trace)
+
+    sys.excepthook = on_exception
+
+
+def _serve_if_asked(launch: launcher.Launch, lack: str) -> None:
+    """This rank cannot tell whether rank 0 will ever start MPI, so it waits only so long."""
+    _load_session()
+    from matex_comm.startup import waiting
+
+    waiting.start_mpi_or_end(launch, lack)
+    engage()
+
+
 def _rivals() -> Sequence[str]:
     """The libraries that show that a program joins its processes itself."""
     from matex_comm.startup import sniff
@@ -155,16 +201,6 @@ def _rivals() -> Sequence[str]:
     launch = launcher.detect()
     for_torch = launch is not None and launch.launcher == launcher.TORCHRUN
     return sniff.PARALLEL + ("torch",) * for_torch
-
-
-def _before_script() -> None:
-    from matex_comm.startup import sniff
-
-    verdict = sniff.program(sys.orig_argv, _rivals())
-    if verdict == sniff.OURS:
-        engage(restart=True)
-    elif verdict:
-        _lookout.actions.update(dict.fromkeys(FRAMEWORKS, lambda: _stand_aside(verdict)))
 
 
 def _before_framework() -> None:
@@ -190,7 +226,8 @@ def _say(launch: launcher.Launch, text: str) -> None:
         print(f"matex: {text}", file=sys.stderr)
 
 
-def _restart_with_one_hash_seed(command: Sequence[str]) -> None:
+def _restart_with_one_hash_seed() -> None:
     """The order of a set of strings follows the hash seed, which is fixed as Python starts."""
     if os.environ.get(_HASH_SEED, "random") in ("", "random") and not sys.flags.ignore_environment:
-        os.execve(sys.executable, [sys.executable, *command[1:]], {**os.environ, _HASH_SEED: "1"})
+        command = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, {**os.environ, _HASH_SEED: "1"})

@@ -3,9 +3,11 @@
 import os
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from matex_comm.per_rank import output
+from matex_comm.per_rank.claims import Claims
 from matex_comm.runtime import connection, log, patching, settings, timeline, world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.runtime.failure.ending import Ending
@@ -14,15 +16,17 @@ from matex_comm.runtime.failure.watchdog import Watchdog
 from matex_comm.runtime.launcher import Launch
 from matex_comm.runtime.signals import Relay
 from matex_comm.serving import orders, tasks, workers
+from matex_comm.startup import farms, rivals
 
 
 class Session:
-    def __init__(self, launch: Launch, per_rank: bool) -> None:
+    def __init__(self, launch: Launch, per_rank: bool, arguments: Sequence[str]) -> None:
         chosen, began = settings.current(), time.monotonic()
         self.link = connection.connect(launch, per_rank)
         self.world = ranks = self.link.world
         world.make_current(ranks)
         os.register_at_fork(after_in_child=lambda: world.make_current(world.World()))
+        self.arguments = ranks.allgather(list(arguments), "the start")  # by rank
 
         sentinel = Sentinel(self.link)
         watchdog = Watchdog(self.link, sentinel)
@@ -36,6 +40,7 @@ class Session:
         if chosen.log == "info":
             self._ending.steps.append(lambda: timeline.summarize(ranks, began))
 
+        self._claims: Claims | None = None
         if ranks.served:
             tasks.connect(self.link.control.Dup())
             self._ending.first_steps += (
@@ -45,11 +50,16 @@ class Session:
             relay = Relay()
             watchdog.chores.append(relay.tick)
             self._ending.steps.append(relay.switch_off)
-        if ranks.is_worker and chosen.output == "rank0":
+        if not ranks.served and chosen.files == "rank0":
+            self._claims = Claims(self.link.control.Dup(), sentinel.scratch)
+            self._ending.steps.append(self._claims.close)
+        if ranks.rank and chosen.output == "rank0":
             output.mute(sentinel.stderr)
         elif ranks.served and not ranks.rank:
             watchdog.chores.append(orders.flush_if_quiet)
             patching.before_import("tensorflow", workers.announce_tensorflow)
+            rivals.show_mpi4py_one_rank()
+        patching.when_imported("horovod", rivals.refuse_horovod)
 
         # Each may import the other, so Keras can be ready before TensorFlow is.
         self._keras_waiting: list[Any] | None = []
@@ -67,6 +77,10 @@ class Session:
         from matex_comm import tensorflow
 
         tensorflow.install()
+        if self._claims:
+            from matex_comm.per_rank.saves import Saves
+
+            Saves(self._claims).install_tensorflow()
         self._ending.first_steps.insert(0, tensorflow.finish)
         waiting, self._keras_waiting = self._keras_waiting or [], None
         for keras in waiting:
@@ -81,6 +95,10 @@ class Session:
             from matex_comm import tensorflow
 
             tensorflow.install_keras(keras)
+            if self._claims:
+                from matex_comm.per_rank.saves import Saves
+
+                Saves(self._claims).install_keras(keras)
 
 
 _session: Session | None = None
@@ -90,13 +108,16 @@ def current() -> Session | None:
     return _session
 
 
-def begin(launch: Launch, per_rank: bool) -> None:
-    """Python would swallow an exception here and run the script N times over, so exit instead."""
+def begin(launch: Launch, per_rank: bool, arguments: Sequence[str] = ()) -> None:
+    """Rank 0's `per_rank` holds for all, and a worker never returns.
+
+    After an exception here the script might run N times over, so the process exits instead.
+    """
     global _session
     log.open_for(launch.rank)
     leave = os._exit
     try:
-        _session = Session(launch, per_rank)
+        _session = Session(launch, per_rank, arguments)
     except Exception as error:
         time.sleep(2 if launch.rank else 0)  # rank 0 has most likely met the same, and says so
         if isinstance(error, MatexError):
@@ -106,6 +127,8 @@ def begin(launch: Launch, per_rank: bool) -> None:
         leave(2)
     if world.current().is_worker:
         _work()
+    assert _session
+    farms.guard(_session.arguments)
 
 
 def _work() -> NoReturn:

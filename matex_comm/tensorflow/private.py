@@ -87,6 +87,7 @@ DatasetFunction = _python(
 gen_stateless_random = _python(
     "ops.gen_stateless_random_ops_v2", "stateless_random_uniform_v2", "stateless_random_normal_v2"
 )
+gen_summary = _python("ops.gen_summary_ops", "create_summary_file_writer")
 graph_gradients = _python("ops.gradients_impl", "gradients", "gradients_v2")
 function_context = _python("eager.polymorphic_function.function_context", "make_function_context")
 _autograph = _python("autograph.operators.control_flow", "for_loop_registry._registry")
@@ -524,6 +525,22 @@ class Keras:
             _find(self.name, "layers.Layer._init_set_name")
         _find(self.name, f"Model.{self.epoch_logs}", "layers.Layer._flatten_layers")
 
+    def checkpoint_save(self) -> tuple[Any, str]:
+        """The method in which `ModelCheckpoint` decides whether to save, and saves."""
+        callbacks = _find(self.name, "callbacks.ModelCheckpoint._save_model").callbacks
+        return callbacks.ModelCheckpoint, "_save_model"
+
+    def backup_changes(self) -> list[tuple[Any, str, str]]:
+        """The methods in which `BackupAndRestore` changes files, and their folder's attribute."""
+        if self.is_3:
+            callbacks = _find(self.name, "callbacks.BackupAndRestore._save_model").callbacks
+            names = ("_save_model", "on_train_end")
+            return [(callbacks.BackupAndRestore, name, "backup_dir") for name in names]
+        state = self._source(
+            "distribute.worker_training_state", "WorkerTrainingState.delete_backup"
+        )
+        return [(state.WorkerTrainingState, "delete_backup", "write_checkpoint_manager.directory")]
+
     def _source(self, module: str, *attributes: str) -> Any:
         return _find(f"{self.name}.src.{module}", *attributes)
 
@@ -563,6 +580,12 @@ class Keras:
         if self.is_3 and (outer := self._global.get_global_attribute("current_call_ctx")):
             for name in surroundings.keys() - {"entry_layer", "autocast"}:
                 setattr(outer, name, surroundings[name])
+
+
+def records_of(manager: Any) -> dict[str, Any]:
+    """The attributes in which a `CheckpointManager` keeps track of its saves."""
+    names = ("_latest_checkpoint", "_maybe_delete", "_last_preserved_timestamp")
+    return {n: v for n, v in vars(manager).items() if n in (*names, "_last_checkpoint_step")}
 
 
 def layers_in(layer: Any) -> list[Any]:

@@ -65,8 +65,15 @@ def test_a_misspelt_name_gets_a_suggestion(name, meant):
         settings.parse({name: "1"})
 
 
-def test_a_sites_own_variable_is_left_alone():
-    assert settings.parse({"MATEX_HOME": "/opt/matex"}) == settings.Settings()
+@pytest.mark.parametrize("name", ["MATEX_HOME", "MATEX_MODEL"])
+def test_a_sites_own_variable_is_left_alone(name):
+    assert settings.parse({name: "/opt/matex"}) == settings.Settings()
+
+
+@pytest.mark.parametrize(("name", "value"), [("MATEX_BATCH", "local"), ("MATEX_FILES", "all")])
+def test_served_mode_refuses_a_setting_of_the_other(name, value):
+    with pytest.raises(MatexError, match=f"{name}={value} needs every rank to run the script"):
+        settings.parse({name: value, "MATEX_MODE": "served"})
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def on_a_terminal(command, typed, folder, extra=""):
+def on_a_terminal(command, typed, folder, extra="", redirect="< /dev/null"):
     """Run task 0 of `srun -n 4 --pty COMMAND`, and type a line at it."""
     keyboard, terminal = pty.openpty()
     env = variables(f"{STEP} SLURM_PTY_PORT=1 OMPI_MCA_ess=singleton {extra}")
@@ -64,7 +64,7 @@ def on_a_terminal(command, typed, folder, extra=""):
             text=True,
             start_new_session=True,
         )
-        os.write(keyboard, f"{shlex.join(typed)} < /dev/null; exit\n".encode())
+        os.write(keyboard, f"{shlex.join(typed)} {redirect}; exit\n".encode())
         return finish(process, timeout=60, check=False)
     finally:
         os.close(keyboard)
@@ -129,6 +129,18 @@ def test_what_every_task_of_srun_pty_runs_is_a_rank(command, typed, folder):
     done = on_a_terminal(command, typed, folder)
     assert (done.returncode, done.stdout) == (2, "")
     assert "rank 0 of 4 to srun" in done.stderr
+
+
+def test_a_container_hides_the_shell_of_srun_pty(folder):
+    container = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if not shutil.which("unshare") or run([*container, "true"], folder, check=False).returncode:
+        pytest.skip("needs PID namespaces")
+    done = on_a_terminal(["bash", "--norc"], [*container, *PYTHON], folder, redirect="")
+    assert (done.returncode, done.stdout) == (0, "ranks 1\n"), done.stderr
+
+    step = ["env", "SLURM_STEP_ID=1", *slurm_task([*container, *PYTHON])]
+    done = on_a_terminal(["bash", "--norc"], step, folder)
+    assert done.returncode == 2 and "rank 0 of 4 to srun" in done.stderr
 
 
 def test_a_batch_script_submitted_from_a_step_is_no_rank(folder):
@@ -267,10 +279,11 @@ def profiled(tmp_path_factory):
     link = [library, f"-Wl,-rpath,{library.resolve().parent}"]
     run(["cc", "-shared", "-fPIC", "-o", "profiler.so", "profiler.c", *link], folder)
     preload = f"LD_PRELOAD={os.environ.get('LD_PRELOAD', '')} {folder / 'profiler.so'}"
+    per_rank = {"_MATEX_HOSTS": "a,b", "MATEX_MODE": "per-rank"}
 
     def run_profiled(source, **env):
         command = [*TWO, "env", preload, sys.executable, "-c", SUM + source]
-        return run(command, folder, {"_MATEX_HOSTS": "a,b", **env}, timeout=60).stdout
+        return run(command, folder, {**per_rank, **env}, timeout=60).stdout
 
     return run_profiled
 

@@ -61,23 +61,15 @@ def test_one_rank_or_the_switch_leaves_a_script_alone(ranks, env, tmp_path):
     assert (done.stdout, done.stderr) == ("0\n" * ranks, "")
 
 
-def test_output_and_seeds_are_shared_before_the_import(tmp_path):
-    source = """
-        import random, numpy as np
-        print("before the import")
-        drawn = repr([random.random(), np.random.rand(), np.random.default_rng().random()])
-        drawn += repr(list(set("abcdefghijklmnop")))
-        from matex_comm.runtime import world
-        everyone = world.current().allgather(drawn, "the test")
-        print(len(everyone), len(set(everyone)))
-    """
-    assert run_source(source, tmp_path / "run", 3).stdout == "before the import\n3 1\n"
-
-
 @pytest.mark.parametrize(
     "words",
-    [["-m", "package"], ["-u", "-W", "ignore", "outer.py"], ["-c", UNUSED_IMPORT + REPORT]],
-    ids=["module", "helper", "code"],
+    [
+        ["-m", "package"],
+        ["-u", "-W", "ignore", "outer.py"],
+        ["-c", UNUSED_IMPORT + REPORT],
+        ["-m", "cProfile", "-o", "profile", "outer.py"],
+    ],
+    ids=["module", "helper", "code", "profiler"],
 )
 def test_python_command_lines(words, tmp_path):
     write(
@@ -117,20 +109,84 @@ def test_a_child_of_a_rank_is_serial(tmp_path):
     assert done.stdout == "0\n" and "alone" not in done.stderr
 
 
-@pytest.mark.slow
-def test_a_library_that_imports_tensorflow_engages_then(tmp_path):
-    """The one test here with the real TensorFlow. Asking whether it is installed does nothing."""
+def test_a_script_on_standard_input(tmp_path):
+    write(tmp_path, train=REPORT)
+    assert_one_job(
+        run(["sh", "-c", '"$@" < train.py', "sh", *TWO, sys.executable], tmp_path, None, 60)
+    )
+
+
+@pytest.mark.parametrize(
+    ("library", "ranks_before"),
+    [
+        ("from . import layers", 1),
+        ("def load():\n    from . import layers", 2),
+        ("'''Use it so:\nimport tensorflow\n'''", 2),
+    ],
+    ids=["always", "sometimes", "in a docstring"],
+)
+def test_a_library_that_imports_tensorflow(library, ranks_before, tmp_path):
     write(
         tmp_path,
-        site__in__library="import tensorflow",
-        train="import importlib.util; importlib.util.find_spec('tensorflow')\n"
-        + REPORT
-        + "import library\n"
-        + REPORT,
+        site__in__library__in____init__=library,
+        site__in__library__in__layers="import tensorflow",
+        train=REPORT + "def train():\n    import library\n",
     )
     done = run([*TWO, sys.executable, "train.py"], tmp_path, {"PYTHONPATH": str(tmp_path / "site")})
+    assert len(done.stdout.split()) == ranks_before
+
+
+def test_an_unforeseen_import_of_tensorflow_engages_then(tmp_path):
+    """With the real TensorFlow. Asking whether it is installed does nothing."""
+    source = (
+        "import importlib.util; importlib.util.find_spec('tensorflow')\n"
+        + REPORT
+        + "tf = __import__('tensorflow')\n"
+        + "assert tf.function(lambda x: x @ x)(tf.ones((600, 600)))[-1, -1] == 600\n"
+        + REPORT
+    )
+    done = run_source(source, tmp_path / "run", 2)
     assert sorted(done.stdout.split()) == ["0", "0", "1"]
     assert done.stderr.count(BANNER) == 1
+
+
+def in_folders(tmp_path, *words):
+    """Rank 0 starts in the folder `full`, and rank 1 in `bare`."""
+    for name in ("full", "bare"):
+        (tmp_path / name).mkdir(exist_ok=True)
+    enter = 'if [ "${PMI_RANK:-$PMIX_RANK}" = 0 ]; then cd full; else cd bare; fi; exec "$@"'
+    return [*TWO, "sh", "-c", enter, "sh", *words]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [sys.executable, "train.py"],
+        [sys.executable, "-m", "train"],
+        [sys.executable, "outer.py"],
+        ["matex", "run", "train.py"],
+    ],
+    ids=["script", "module", "helper", "matex run"],
+)
+def test_a_worker_needs_no_files(words, tmp_path):
+    write(tmp_path / "full", train=UNUSED_IMPORT + REPORT, outer="import train")
+    write(tmp_path / "bare", outer="import train")
+    assert_one_job(run(in_folders(tmp_path, *words), tmp_path, timeout=100))
+
+
+def test_a_rank_without_the_script_does_not_wait_for_ever(tmp_path):
+    write(tmp_path / "full", other="print('not a TensorFlow script')")
+    command = in_folders(tmp_path, sys.executable, "other.py")
+    done = run(command, tmp_path, {"MATEX_STALL_WARN": "1"}, timeout=60, check=False)
+    assert done.returncode
+    if Path(TWO[0]).with_name("mpichversion").exists():  # Open MPI ends such a job itself
+        assert "cannot find other.py, and rank 0 has not taken it as a worker" in done.stderr
+
+
+@pytest.mark.parametrize("words", [[sys.executable], ["matex", "run"]], ids=["python", "matex run"])
+def test_a_script_that_no_rank_has_is_named_once(words, tmp_path):
+    done = run([*TWO, *words, "typo.py"], tmp_path, timeout=50, check=False)
+    assert (done.returncode, done.stderr.count("typo.py")) == (2, 1)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +196,7 @@ def test_a_library_that_imports_tensorflow_engages_then(tmp_path):
         ("import tensorflow\nfrom mpi4py import MPI", {}, "uses mpi4py itself"),
         ("import tensorflow\nimport horovod", {}, "uses horovod itself"),
         ("__import__('horovod'); __import__('tensorflow')", {}, "uses horovod itself"),
-        ("import tensorflow as tf\ntf.MultiWorkerMirroredStrategy()", {}, "uses tf.distribute"),
+        ("import torch; __import__('tensorflow')", {}, "uses torch itself"),
         ("import keras", {"KERAS_BACKEND": "jax"}, "runs Keras on jax"),
         ("import os\nos.environ['KERAS_BACKEND'] = 'jax'\nimport keras", {}, "runs Keras on jax"),
     ],
@@ -148,7 +204,8 @@ def test_a_library_that_imports_tensorflow_engages_then(tmp_path):
 def test_other_parallel_programs_are_untouched(source, env, reason, tmp_path):
     write(
         tmp_path,
-        site__in__tensorflow="MultiWorkerMirroredStrategy = object",
+        site__in__tensorflow="",
+        site__in__torch="",
         site__in__horovod="",
         site__in__keras="",
     )
@@ -158,12 +215,40 @@ def test_other_parallel_programs_are_untouched(source, env, reason, tmp_path):
     assert done.stderr == (f"matex: standing aside, as this program {reason}.\n" if reason else "")
 
 
-def test_a_late_horovod_gets_every_rank_back(tmp_path):
+def test_naming_a_strategy_changes_nothing(tmp_path):
+    source = UNUSED_IMPORT + "    tensorflow.distribute.MirroredStrategy()\n" + REPORT
+    assert_one_job(run_source(source, tmp_path / "run", 2))
+
+
+@pytest.mark.parametrize("mode", ["served", "per-rank"])
+def test_a_late_horovod_stops_the_job(mode, tmp_path):
     write(tmp_path, site__in__horovod="")
     source = UNUSED_IMPORT + "__import__('horovod')\n" + REPORT
-    done = run_source(source, tmp_path / "run", 2, {"PYTHONPATH": str(tmp_path / "site")})
-    assert done.stdout == "1\n1\n"
-    assert "standing aside, as this program uses horovod itself" in done.stderr
+    env = {"PYTHONPATH": str(tmp_path / "site"), "MATEX_MODE": mode}
+    done = run_source(source, tmp_path / "run", 2, env, check=False)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "run_script.py:3 imports Horovod, which cannot share the ranks" in done.stderr
+
+
+def test_a_library_that_uses_mpi4py_gets_what_it_gets_alone(tmp_path):
+    library = """
+        from mpi4py import MPI
+        print(MPI.COMM_WORLD.size, MPI.COMM_WORLD.allreduce(5))
+        MPI.Finalize()
+    """
+    write(tmp_path, site__in__library=library)
+    env = {"PYTHONPATH": str(tmp_path / "site")}
+    done = run_source(UNUSED_IMPORT + "import library", tmp_path / "run", 2, env, timeout=60)
+    assert done.stdout == "1 5\n"
+    assert done.stderr.count("A library uses mpi4py, and sees one rank") == 1
+
+
+def test_keras_on_a_backend_that_turns_up_late_runs_once(tmp_path):
+    write(tmp_path, site__in__keras="class backend:\n    def backend(): return 'jax'")
+    env = {"PYTHONPATH": str(tmp_path / "site")}
+    done = run_source("import keras\n" + REPORT, tmp_path / "run", 2, env, timeout=60)
+    assert_one_job(done)
+    assert "standing aside, as this program runs Keras on jax" in done.stderr
 
 
 def test_a_launcher_that_mpi_does_not_see_is_refused(tmp_path):

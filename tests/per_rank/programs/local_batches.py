@@ -88,7 +88,9 @@ def dropout_differs_between_ranks():
 
 def a_streamed_file_trains_one_model():
     rows = np.c_[np.arange(50) % 2, data(50, 6)]
-    np.savetxt("rows.csv", rows, delimiter=",")
+    if RANKS.rank == 0:
+        np.savetxt("rows.csv", rows, delimiter=",")
+    matex_comm.barrier()
     dataset = matex_comm.DataSet("csv", train_file="rows.csv", train_batch_size=8, stream=True)
     model = around(layers.BatchNormalization())
     model.compile("sgd", "mse")
