@@ -1,4 +1,4 @@
-"""A TF 1 script in the style of MaTEx. `DataSet` gives each rank a shard of ./MNIST_data."""
+"""A TF 1 script in the style of MaTEx. `DataSet` reads the IDX files in ./MNIST_data."""
 
 import tensorflow.compat.v1 as tf
 
@@ -22,4 +22,4 @@ with tf.Session() as session:
             x, y = data.next_train_batch()
             session.run(train, {images: x, labels: y})
         score = session.run(accuracy, {images: data.testing_data, labels: data.testing_labels})
-        print(f"epoch {epoch}: accuracy {score:.3f} on rank 0's test shard")
+        print(f"epoch {epoch}: test accuracy {score:.3f}")

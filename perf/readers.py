@@ -1,4 +1,4 @@
-"""What each rank reads, holds and spends on a netCDF file and a CSV, at two sizes.
+"""What each rank reads, holds and spends on a netCDF file and a CSV, at two sizes, in both modes.
 
     python perf/readers.py [--ranks 4] [--scale 1.0] [--folder DIR] [--out FILE]
 
@@ -7,9 +7,11 @@ which other load on the machine hardly moves.
 """
 
 import argparse
+import itertools
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -50,12 +52,28 @@ def write_csv(path: Path, size: float) -> int:
     return len(rows) * blocks
 
 
-def counter(file: str, name: str) -> int:
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(name))
+def counters() -> list[dict[str, float]]:
+    """Of every rank in a served job, and else of this one."""
+    from matex_comm.serving import tasks
+
+    from matex_comm.runtime import world
+
+    ranks = world.current()
+    calls = [
+        Path("/proc/self/status").read_text,
+        Path("/proc/self/io").read_text,
+        time.process_time,
+    ]
+    answers = [[call() for call in calls]]
+    for rank in range(1, ranks.size if ranks.served else 1):
+        answers.append([tasks.submit(rank, call).result() for call in calls])
+    return [
+        {"cpu": cpu} | {k: int(n) for k, n in re.findall(r"(\w+):\s+(\d+)", status + io)}
+        for status, io, cpu in answers
+    ]
 
 
-def measure_rank(name: str, path: str, stream: bool) -> None:
+def measure(name: str, path: str, stream: bool) -> None:
     from matex_comm import DataSet
     from matex_comm.runtime import world
 
@@ -69,34 +87,41 @@ def measure_rank(name: str, path: str, stream: bool) -> None:
         waited[0] += time.process_time() - start
         return gathered
 
-    ranks.allgather(None, "starting")
-    type(ranks).allgather = timed_allgather
-    memory, read, cpu = counter("status", "VmRSS"), counter("io", "rchar"), time.process_time()
+    if not ranks.served:
+        ranks.allgather(None, "starting")
+        type(ranks).allgather = timed_allgather
+    before = counters()
     dataset = DataSet(name, 100, train_file=path, stream=stream)
     if stream:
         rows, held = sum(len(dataset.next_train_batch()[0]) for _ in range(dataset.steps())), 0
     else:
         rows = len(dataset.training_data)
         held = dataset.training_data.nbytes + dataset.training_labels.nbytes
-    found = {
-        "rows": rows,
-        "cpu_s": round(time.process_time() - cpu - waited[0], 3),
-        "read_bytes": counter("io", "rchar") - read,
-        "held_bytes": held,
-        "peak_growth_bytes": 1024 * (counter("status", "VmHWM") - memory),
-    }
-    everyone = ranks.allgather(found, "reporting")
+    found = [
+        {
+            "rows": 0,
+            "cpu_s": round(late["cpu"] - early["cpu"] - waited[0], 3),
+            "read_bytes": late["rchar"] - early["rchar"],
+            "held_bytes": 0,
+            "peak_growth_bytes": 1024 * (late["VmHWM"] - early["VmRSS"]),
+        }
+        for early, late in zip(before, counters())
+    ]
+    found[0] |= {"rows": rows, "held_bytes": held}
+    if not ranks.served:
+        found = ranks.allgather(found[0], "reporting")
     if ranks.rank == 0:
-        print(json.dumps(everyone))
+        print(json.dumps(found))
 
 
-def run(name: str, path: Path, ranks: int, stream: bool) -> list[dict]:
+def run(name: str, path: Path, ranks: int, mode: str, stream: bool) -> list[dict]:
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     launcher = [shutil.which("mpirun", path=search) or "mpirun", "-n", str(ranks)]
     command = [*launcher, sys.executable, __file__, "--measure", name, str(path)]
     command += ["--stream"] * stream
-    result = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=600)
-    return json.loads(result.stdout.splitlines()[-1])
+    env = os.environ | ({"MATEX_BATCH": "local"} if mode == "shards" else {})
+    output = subprocess.check_output(command, env=env, text=True, timeout=600)
+    return json.loads(output.splitlines()[-1])
 
 
 def processor() -> str:
@@ -116,29 +141,29 @@ def main() -> None:
     parser.add_argument("--stream", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        measure_rank(*options.measure, options.stream)
+        measure(*options.measure, options.stream)
         return
 
     cases = []
     print("The largest figure of any rank:")
-    print("format   file MB  ranks  stream  read MB  of file  held MB  peak MB  CPU s")
+    print("format   file MB  ranks    mode  stream  read MB  of file  held MB  peak MB  CPU s")
     for name, write in ("pnetcdf", write_netcdf), ("csv", write_csv):
         for megabytes in MEGABYTES[name]:
             with tempfile.TemporaryDirectory(dir=options.folder) as folder:
                 path = Path(folder, "rows")
                 rows = write(path, megabytes * 1e6 * options.scale)
                 size = path.stat().st_size
-                for ranks, stream in (1, False), (options.ranks, False), (options.ranks, True):
-                    runs = [run(name, path, ranks, stream) for _ in range(options.repeats)]
+                divided = itertools.product([options.ranks], ("served", "shards"), (False, True))
+                for ranks, mode, stream in (1, "alone", False), *divided:
+                    runs = [run(name, path, ranks, mode, stream) for _ in range(options.repeats)]
                     runs.sort(key=lambda found: max(rank["cpu_s"] for rank in found))
                     found = runs[len(runs) // 2]
                     assert stream or sum(rank["rows"] for rank in found) == rows
-                    cases.append(
-                        {"format": name, "file_bytes": size, "stream": stream, "ranks": found}
-                    )
+                    case = {"format": name, "file_bytes": size, "mode": mode, "stream": stream}
+                    cases.append(case | {"ranks": found})
                     most = {key: max(rank[key] for rank in found) for key in found[0]}
                     print(
-                        f"{name:8} {size / 1e6:7.0f} {ranks:6} {stream!s:>7} "
+                        f"{name:8} {size / 1e6:7.0f} {ranks:6} {mode:>7} {stream!s:>7} "
                         f"{most['read_bytes'] / 1e6:8.0f} {most['read_bytes'] / size:8.1%} "
                         f"{most['held_bytes'] / 1e6:8.0f} {most['peak_growth_bytes'] / 1e6:8.0f} "
                         f"{most['cpu_s']:6.2f}",

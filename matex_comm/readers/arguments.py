@@ -1,9 +1,9 @@
 """Checks on the values that a script passes to `DataSet`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -65,14 +65,24 @@ def only_for(name: str, argument: str, value: object, format_name: str) -> None:
         )
 
 
-def column(value: object) -> int | str:
+def column(argument: str, value: object) -> int | str:
     if isinstance(value, str):
         return value
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise MatexError(
-            f"label_column={value!r} is not a column. Pass its name, or its number from 0."
+            f"{argument}={value!r} is not a column. Pass its name, or its number from 0."
         )
     return int(value)
+
+
+def columns(value: object) -> tuple[int | str, ...]:
+    ordered = isinstance(value, Iterable) and not isinstance(value, (str, bytes, Set))
+    if not ordered or not (items := list(cast(Iterable[object], value))):
+        raise MatexError(
+            f"data_columns={value!r} is not a list of columns. Pass their names, or their numbers "
+            "from 0, such as ['age', 'height'] or range(1, 5)."
+        )
+    return tuple(column(f"data_columns[{i}]", item) for i, item in enumerate(items))
 
 
 def fill(value: object) -> float:

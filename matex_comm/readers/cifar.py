@@ -4,11 +4,12 @@ import os
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from matex_comm.readers import inert_pickle
-from matex_comm.readers.files import content_size, open_content, read_exactly
+from matex_comm.readers.files import content_size, is_gzip, open_content, read_exactly
 from matex_comm.readers.source import Block, Request, Source, Split, spans
 from matex_comm.readers.team import Team
 from matex_comm.runtime.errors import MatexError
@@ -138,15 +139,19 @@ def open_sources(request: Request, team: Team) -> dict[Split, Source]:
 
 
 def _join(kind: _Kind, batches: list[tuple[_Batch, int]]) -> Source:
-    def blocks(start: int, stop: int) -> Iterator[Block]:
-        for batch, rows in batches:
-            if start < rows and stop > 0:
-                yield from batch.blocks(max(start, 0), min(stop, rows))
-            start, stop = start - rows, stop - rows
-
     name = batches[0][0].name + (" and its sequels" if batches[1:] else "")
-    classes = dict.fromkeys(range(kind.classes), name)
-    return Source(name, sum(rows for _, rows in batches), (_PIXELS,), blocks, classes)
+    source = Source(name, sum(rows for _, rows in batches), (_PIXELS,), partial(_blocks, batches))
+    source.found = dict.fromkeys(range(kind.classes), name)
+    if all(batch.name.endswith(".bin") and not is_gzip(batch.path) for batch, _ in batches):
+        source.files = tuple(batch.path for batch, _ in batches)
+    return source
+
+
+def _blocks(batches: list[tuple[_Batch, int]], start: int, stop: int) -> Iterator[Block]:
+    for batch, rows in batches:
+        if start < rows and stop > 0:
+            yield from batch.blocks(max(start, 0), min(stop, rows))
+        start, stop = start - rows, stop - rows
 
 
 def _find(kind: _Kind, folder: str) -> dict[str, _Batch]:

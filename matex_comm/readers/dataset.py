@@ -1,17 +1,18 @@
 """`DataSet`, the reader of the MaTEx paper."""
 
+import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from matex_comm.readers import arguments, cifar, csv, hdf5, mnist, netcdf, notices, tf_data
+from matex_comm.readers import arguments, cifar, csv, hdf5, labels, mnist, netcdf, notices, tf_data
 from matex_comm.readers.batches import Feed, batch_sizes, count_steps, shuffled
-from matex_comm.readers.labels import count_classes
+from matex_comm.readers.memory import Room
 from matex_comm.readers.shard import Shard, hold_out
-from matex_comm.readers.source import Block, Request, Source, Split
+from matex_comm.readers.source import Block, Label, Request, Source, Split
 from matex_comm.readers.team import Team, share
 from matex_comm.runtime import world
 from matex_comm.runtime.errors import MatexError
@@ -30,7 +31,9 @@ _PREFIX: dict[Split, str] = {"train": "training", "validation": "validation", "t
 
 
 class DataSet:
-    """This rank's share of a data set. All ranks construct it together, with equal arguments.
+    """The rows of a data set. The ranks divide the reading.
+
+    In per-rank mode all ranks construct it together, with equal arguments, and each gets a shard.
 
     `data_name` is `csv`, `mnist`, `cifar10`, `cifar100`, `pnetcdf` or `hdf5`. The data is divided
     by `normalize`. `valid_pct` and `test_pct` are the fractions taken from the end of the
@@ -44,6 +47,8 @@ class DataSet:
     validation_labels: np.ndarray | None = None
     testing_data: np.ndarray | None = None
     testing_labels: np.ndarray | None = None
+    # What each column of the one-hot labels stands for. None where labels are as stored.
+    class_names: list[Label] | None = None
 
     def __init__(
         self,
@@ -65,6 +70,8 @@ class DataSet:
         data_variable: str | dict[Split, str] | None = None,
         label_variable: str | dict[Split, str] | None = None,
         label_column: int | str | None = None,
+        label_kind: str | None = None,
+        data_columns: Iterable[int | str] | None = None,
         fill_value: float | None = None,
     ) -> None:
         for argument, size in ("train", train_batch_size), ("test", test_batch_size):
@@ -73,9 +80,17 @@ class DataSet:
         arguments.fractions(valid_pct, test_pct)
         name = arguments.choice("data_name", data_name, tuple(_FORMATS))
         arguments.only_for(name, "label_column", label_column, "csv")
+        arguments.only_for(name, "data_columns", data_columns, "csv")
         arguments.only_for(name, "fill_value", fill_value, "pnetcdf")
         given = zip(_PREFIX, (train_file, validation_file, test_file))
         files = {s: arguments.path(f"{s}_file", f) for s, f in given if f is not None}
+        if label_column is not None:
+            label_column = arguments.column("label_column", label_column)
+        if label_kind is not None:
+            label_kind = arguments.choice("label_kind", label_kind, labels.KINDS)
+        # In a served job only rank 0 is here, and `workers` divides its reading.
+        ranks = world.World() if world.current().served else world.current()
+        self._part, self._parts = (ranks.rank, ranks.size) if world.use_local_batches() else (0, 1)
         request = Request(
             name=name,
             files=files,
@@ -86,8 +101,11 @@ class DataSet:
             skip_rows=None if skip_rows is None else arguments.count("skip_rows", skip_rows, 0),
             data_variables=arguments.variables("data_variable", data_variable, files),
             label_variables=arguments.variables("label_variable", label_variable, files),
-            label_column=None if label_column is None else arguments.column(label_column),
+            label_column=label_column,
+            label_kind=label_kind,
+            data_columns=None if data_columns is None else arguments.columns(data_columns),
             fill_value=None if fill_value is None else arguments.fill(fill_value),
+            room=Room(self._parts),
         )
         self.train_batch_size, self.test_batch_size = train_batch_size, test_batch_size
         self._totals: dict[Split, int] = {}
@@ -95,24 +113,21 @@ class DataSet:
         self._feeds: dict[Split, Feed] = {}
         self._cursors = dict.fromkeys(_PREFIX, 0)
         self._steps_known = False
-
-        ranks = world.current()
-        self._part, self._parts = (ranks.rank, ranks.size) if world.use_local_batches() else (0, 1)
-        with ranks.patience():
+        with world.current().patience():
             self._open(request, Team(ranks), normalize, valid_pct, test_pct)
 
     def next_train_batch(self) -> list[np.ndarray]:
-        """The next `train_batch_size` rows of this rank, as `[data, labels]`. Wraps around."""
+        """The next `train_batch_size` rows, as `[data, labels]`. Wraps around."""
         batch = self._next("train")
         self._warn_of_uneven_loops(len(batch[0]))
         return batch
 
     def next_validation_batch(self) -> list[np.ndarray]:
-        """The next `test_batch_size` validation rows of this rank. Wraps around."""
+        """The next `test_batch_size` validation rows. Wraps around."""
         return self._next("validation")
 
     def next_test_batch(self) -> list[np.ndarray]:
-        """The next `test_batch_size` test rows of this rank. Wraps around."""
+        """The next `test_batch_size` test rows. Wraps around."""
         return self._next("test")
 
     def steps(self, split: Split = "train") -> int:
@@ -122,14 +137,13 @@ class DataSet:
         return count_steps(self._totals[split], self._parts, batch)
 
     def tf_dataset(self, split: Split = "train", shuffle: int = 0) -> Any:
-        """A `tf.data.Dataset` that gives each row of this rank once, in `steps(split)` batches.
+        """A `tf.data.Dataset` that gives each row once, in `steps(split)` batches.
 
         `shuffle` is the number of consecutive rows that are mixed, anew on every pass.
         """
         steps, batch = self.steps(split), self._batch_size(split)
         window = arguments.count("shuffle", shuffle, 0)
-        # NumPy's global seed is the same on all ranks, and a script can set it.
-        random = np.random.default_rng([np.random.randint(2**31) if window else 0, self._part])
+        random = np.random.default_rng([self._seed() if window else 0, self._part])
         shard = self._streams.get(split)
         held = shard.allocate(0) if shard else self._held(split)
         rows = len(shard.rows if shard else held[0])
@@ -146,17 +160,36 @@ class DataSet:
 
         return tf_data.from_batches(batches, held, steps)
 
+    def _seed(self) -> int:
+        """From NumPy's global generator, which a script can seed."""
+        seed, ranks = np.random.randint(2**31), world.current()
+        if ranks.served or ranks.alone or self._parts > 1:
+            return seed
+        return ranks.broadcast(seed, "shuffling a DataSet")  # all ranks feed the same batches
+
     def _open(
         self, request: Request, team: Team, normalize: Any, valid_pct: float, test_pct: float
     ) -> None:
         plan = request.name, list(request.files), request.stream, valid_pct, test_pct
-        choices = request.label_column, str(request.fill_value)  # NaN differs from itself
-        team.agree(lambda: (*plan, *choices), "comparing the arguments of DataSet")
+        choices = request.label_column, request.label_kind, request.data_columns
+        fill = str(request.fill_value)  # NaN differs from itself
+        team.agree(lambda: (*plan, *choices, fill), "comparing the arguments of DataSet")
         sources = _FORMATS[request.name](request, team)
         found = {split: (source.rows, source.shape) for split, source in sources.items()}
         team.agree(lambda: found, f"comparing the shapes of the {request.name} files")
-        divisor = arguments.divisor(normalize, _common_shape(list(sources.values())))
-        classes = count_classes(sources.values())
+        first, shape = next(iter(sources.values())), _common_shape(list(sources.values()))
+        divisor = arguments.divisor(normalize, shape)
+
+        def require_room(row_bytes: int) -> None:
+            total = 0 if request.stream else row_bytes * sum(s.rows for s in sources.values())
+            team.keep(lambda: request.room.require(total, first.name), "measuring the memory")
+
+        require_room(4 * math.prod(shape))
+        for source in sources.values():
+            labels.survey(source, request.label_kind, team)
+            _require_rows(source)
+        classes = labels.choose_classes(list(sources.values()), request.label_kind)
+        self.class_names = classes and list(first.class_names or classes)
 
         shards = {}
         for split, (source, rows) in hold_out(sources, valid_pct, test_pct).items():
@@ -167,18 +200,19 @@ class DataSet:
                 )
             self._totals[split] = len(rows)
             shards[split] = Shard(source, share(rows, self._part, self._parts), divisor, classes)
-        notices.labels(sources.values(), classes)
+        require_room(max(shard.row_bytes for shard in shards.values()))
+        notices.labels(sources.values(), self.class_names)
         if request.stream:
             notices.missing_cells_when_found(sources.values())
             self._streams = shards
             return
         for split, shard in shards.items():
-            data, labels = team.keep(shard.load, f"reading {shard.source.name}")
-            setattr(self, f"{_PREFIX[split]}_data", data)
-            setattr(self, f"{_PREFIX[split]}_labels", labels)
+            block = team.keep(shard.load, f"reading {shard.source.name}")
+            setattr(self, f"{_PREFIX[split]}_data", block[0])
+            setattr(self, f"{_PREFIX[split]}_labels", block[1])
         notices.missing_cells(sources.values(), team)
-        if classes and (valid_pct or test_pct):
-            self._warn_of_untrained_classes(team)
+        if self.class_names and (valid_pct or test_pct):
+            self._warn_of_untrained_classes(self.class_names, team)
 
     def _batch_size(self, split: Split) -> int:
         if split not in _PREFIX:
@@ -199,12 +233,12 @@ class DataSet:
             if split not in self._feeds:
                 self._feeds[split] = Feed(_forever(self._streams[split]))
             return list(self._feeds[split].take(size))
-        data, labels = self._held(split)
-        rows = (self._cursors[split] + np.arange(size)) % len(data)
+        held = self._held(split)
+        rows = (self._cursors[split] + np.arange(size)) % len(held[0])
         self._cursors[split] = int(rows[-1]) + 1
-        return [data[rows], labels[rows]]
+        return [array[rows] for array in held]
 
-    def _warn_of_untrained_classes(self, team: Team) -> None:
+    def _warn_of_untrained_classes(self, names: list[Label], team: Team) -> None:
         mine = {split: self._held(split)[1].any(axis=0) for split in self._totals}
         parts = team.gather(lambda: mine, "comparing the classes of the splits")
         trained = np.any([part["train"] for part in parts], axis=0)
@@ -212,8 +246,8 @@ class DataSet:
         missed = np.flatnonzero(present & ~trained)
         if len(missed) and team.rank == 0:
             warnings.warn(
-                f"Class {missed[0]} has no training rows: valid_pct and test_pct take the last "
-                "rows of the file. If the file is sorted by label, shuffle it.",
+                f"Class {names[missed[0]]!r} has no training rows: valid_pct and test_pct take "
+                "the last rows of the file. If the file is sorted by label, shuffle it.",
                 stacklevel=4,
             )
 
@@ -236,20 +270,22 @@ def _forever(shard: Shard) -> Iterator[Block]:
         yield from shard.blocks()
 
 
+def _require_rows(source: Source) -> None:
+    if not source.rows:
+        which = " that have a label" if source.unlabelled else ""
+        raise MatexError(f"{source.name} holds no rows{which}. Check the step that wrote it.")
+
+
 def _common_shape(sources: list[Source]) -> tuple[int, ...]:
     first = sources[0]
     for source in sources:
-        if not source.rows:
-            raise MatexError(f"{source.name} holds no rows. Check the step that wrote it.")
+        _require_rows(source)
         if source.shape != first.shape:
             raise MatexError(
                 f"{source.name} has samples of shape {source.shape}, but {first.name} has "
                 f"{first.shape}. Write the files with the same columns or dimensions."
             )
-        if (source.classes is None, source.label_shape) != (
-            first.classes is None,
-            first.label_shape,
-        ):
+        if (source.holds_values, source.label_shape) != (first.holds_values, first.label_shape):
             raise MatexError(
                 f"{source.name} and {first.name} store labels of different type or shape. "
                 "Write them alike."

@@ -4,28 +4,71 @@ import gzip
 import importlib
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import IO, cast
 
 from matex_comm.runtime.errors import MatexError
 
 GZIP_MAGIC = b"\x1f\x8b"
+_SAMPLE_BYTES = 4096
+
+# For each path as the script gave it: where rank 0 finds the file, and the file's identity.
+Pins = dict[str, tuple[str, tuple[int, ...]]]
+_pins: ContextVar[Pins | None] = ContextVar("pins", default=None)
+
+
+def pin(paths: Iterable[str]) -> Pins:
+    return {path: (os.path.realpath(path), _identity(path)) for path in paths}
 
 
 @contextmanager
-def open_stored(path: str) -> Iterator[IO[bytes]]:
-    """The bytes on disk."""
+def only(pins: Pins) -> Iterator[None]:
+    """Within this, a worker's thread opens the very files that rank 0 has pinned, or none."""
+    token = _pins.set(pins)
     try:
-        file = open(path, "rb")  # noqa: SIM115
+        yield
+    finally:
+        _pins.reset(token)
+
+
+def locate(path: str) -> str:
+    """The path by which this process opens a file of the script's."""
+    if (pins := _pins.get()) is None:
+        return path
+    place, identity = pins[path]
+    if not os.path.isfile(place) or _identity(place) != identity:
+        raise MatexError(f"{place} is missing on this host, or is another file.")
+    return place
+
+
+def _identity(path: str) -> tuple[int, ...]:
+    """The same on every host that mounts the file, which its device number is not.
+
+    No program can set an inode's number or its time of change, so a copy never passes.
+    """
+    with _open(path) as file:
+        status, top = os.fstat(file.fileno()), file.read(_SAMPLE_BYTES)
+        file.seek(max(0, status.st_size - _SAMPLE_BYTES))
+        ends = zlib.crc32(top + file.read(_SAMPLE_BYTES))
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, ends
+
+
+def open_stored(path: str) -> IO[bytes]:
+    """The bytes on disk."""
+    return _open(locate(path))
+
+
+def _open(path: str) -> IO[bytes]:
+    try:
+        return open(path, "rb")
     except OSError as error:
         raise MatexError(
-            f"{path} cannot be opened: {error.strerror}. Check the path, which every rank must "
-            f"see. The working folder is {os.getcwd()}."
+            f"{path} cannot be opened: {error.strerror}. Check the path. The working folder is "
+            f"{os.getcwd()}."
         ) from None
-    with file:
-        yield file
 
 
 @contextmanager
@@ -63,12 +106,22 @@ def read_exactly(file: IO[bytes], count: int, name: str) -> bytes:
     return raw
 
 
-def refuse_gzip(path: str) -> None:
+def changed(path: str) -> MatexError:
+    return MatexError(
+        f"{path} has changed since it was opened. Leave the file unchanged while the job runs."
+    )
+
+
+def is_gzip(path: str) -> bool:
     with open_stored(path) as file:
-        if file.read(2) == GZIP_MAGIC:
-            raise MatexError(
-                f"{path} is gzipped, and this format is read by seeking. Unpack it with gunzip."
-            )
+        return file.read(2) == GZIP_MAGIC
+
+
+def refuse_gzip(path: str) -> None:
+    if is_gzip(path):
+        raise MatexError(
+            f"{path} is gzipped, and this format is read by seeking. Unpack it with gunzip."
+        )
 
 
 def require(module: str) -> ModuleType:

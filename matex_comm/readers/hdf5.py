@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from matex_comm.readers import hdf5_names, hdf5_storage
-from matex_comm.readers.files import refuse_gzip, require
-from matex_comm.readers.labels import first_rows
+from matex_comm.readers import coordinates, hdf5_names, hdf5_storage
+from matex_comm.readers.files import locate, refuse_gzip, require
+from matex_comm.readers.labels import words
 from matex_comm.readers.source import Block, Request, Source, Split, spans
 from matex_comm.readers.team import Team
 from matex_comm.runtime.errors import MatexError
@@ -22,11 +22,13 @@ def open_sources(request: Request, team: Team) -> dict[Split, Source]:
     paths = request.paths()
     what = f"reading {', '.join(paths.values())}"
     if pairs := team.agree(lambda: _pairs(paths, request), what):
-        return {split: _open_pair(path, pairs[split], team) for split, path in paths.items()}
+        return {
+            split: team.keep(partial(_open_pair, path, pairs[split], request.label_kind), what)
+            for split, path in paths.items()
+        }
     found = {s: team.agree(partial(_list_classes, path), what) for s, path in paths.items()}
     # A class keeps its number in a file that lacks some of the others.
     order = sorted({name for sizes, _ in found.values() for name in sizes}, key=_natural)
-    listed = ", ".join(order if len(order) <= 6 else [*order[:4], "...", order[-1]])
     remark = "If two of them are data and labels, pass data_variable and label_variable."
     sources = {}
     for split, (sizes, shape) in found.items():
@@ -37,17 +39,33 @@ def open_sources(request: Request, team: Team) -> dict[Split, Source]:
             shape,
             partial(_class_blocks, paths[split], classes),
             dict.fromkeys(range(len(order)), paths[split]),
-            label_origin=f"the names of the datasets ({listed})",
+            class_names=[*order],
+            label_origin="the names of the datasets",
             remarks=[remark] if len(set(sizes.values())) < len(sizes) else [],
         )
+        team.keep(partial(_note_storage, sources[split], list(sizes)), what)
     return sources
+
+
+def _note_storage(source: Source, names: list[str], labels: str | None = None) -> None:
+    """`names` are the arrays that hold the data."""
+    with _open(source.name) as file:
+        items = [file[name] for name in names]
+        source.chunk_rows = _chunk_rows(items)
+        if all(hdf5_storage.lies_in(item, file) for item in [*items, file[labels or names[0]]]):
+            source.files = (source.name,)
+
+
+def _chunk_rows(items: list[Any]) -> int:
+    """About a chunk of every array, or each block would inflate them all again."""
+    return sum(item.chunks[0] if item.compression else 1 for item in items)
 
 
 def _open(path: str) -> Any:
     h5py = require("h5py")
     refuse_gzip(path)
     try:
-        return h5py.File(path, "r")
+        return h5py.File(locate(path), "r")
     except OSError as error:
         raise MatexError(
             f"{path} is truncated, damaged, being written or not HDF5 ({error}). Copy it again, "
@@ -59,16 +77,23 @@ def _is_array(item: Any) -> bool:
     return bool(getattr(item, "shape", None)) and item.dtype.kind in "biuf"
 
 
+def _is_text(item: Any) -> bool:
+    """Whether it holds one string for each sample."""
+    shape = getattr(item, "shape", None)
+    strings = shape and require("h5py").check_string_dtype(item.dtype)
+    return bool(strings) and item.size == len(item)
+
+
 def _listing(file: Any) -> str:
     items = (f"{name}{getattr(item, 'shape', '/')}" for name, item in file.items())
     return f"The top level holds: {', '.join(items) or 'nothing'}."
 
 
-def _dataset(file: Any, path: str, name: str) -> Any:
+def _dataset(file: Any, path: str, name: str, or_text: bool = False) -> Any:
     """The named array, unless it claims rows that the file does not store."""
     _check_link(file, path, name)
     item = file.get(name)
-    if not _is_array(item):
+    if not (_is_array(item) or (or_text and _is_text(item))):
         raise MatexError(
             f"{path} has no array of numbers called {name!r}. Pass data_variable and "
             f"label_variable with the names of two. {_EACH_FILE} {_listing(file)}"
@@ -118,16 +143,7 @@ def _pair(path: str, request: Request, split: Split) -> tuple[str, str] | None:
                 f"{path}: only {data or labels!r} is named. Pass both data_variable and "
                 f"label_variable. {_listing(file)}"
             )
-        arrays = sorted(
-            ((item.ndim, item.dtype.kind == "f"), str(name))
-            for name, item in file.items()
-            if _is_array(item)
-        )
-        if len(arrays) == 2:
-            (label_form, labels), (data_form, data) = arrays
-            if label_form[0] == 1 and label_form != data_form:  # so they cannot be two classes
-                return data, labels
-        named = hdf5_names.pairs([name for _, name in arrays], split)
+        named = _candidates(file, split)
         if len(named) > 1:
             raise MatexError(
                 f"{path} has {len(named)} pairs of data and labels that could be the {split} "
@@ -136,39 +152,75 @@ def _pair(path: str, request: Request, split: Split) -> tuple[str, str] | None:
     return named[0] if named else None
 
 
-def _open_pair(path: str, names: tuple[str, str], team: Team) -> Source:
-    def blocks(start: int, stop: int) -> Iterator[Block]:
-        with _open(path) as file:
-            data, labels = file[names[0]], file[names[1]]
-            for span in _spans(start, stop, data):
-                yield data[span], labels[span]
+def _candidates(file: Any, split: Split) -> list[tuple[str, str]]:
+    items = {str(name): item for name, item in file.items() if _is_array(item) or _is_text(item)}
+    scales = {name for name, item in items.items() if item.is_scale}
+    others = coordinates.find({name: item.attrs for name, item in items.items()}, scales)
+    names = [name for name, item in items.items() if _is_array(item) and name not in others]
+    arrays = sorted(((items[name].ndim, items[name].dtype.kind == "f"), name) for name in names)
+    if len(arrays) == 2:
+        (label_form, labels), (data_form, data) = arrays
+        if label_form[0] == 1 and label_form != data_form:  # so they cannot be two classes
+            return [(data, labels)]
+    # Beside arrays of numbers that make a pair, text is a name or an identifier.
+    if named := hdf5_names.pairs(names, split):
+        return named
+    lengths = {len(items[name]) for name in names}
+    texts = [name for name, item in items.items() if _is_text(item) and len(item) in lengths]
+    texts = [name for name in texts if hdf5_names.names_labels(name)] or texts
+    if len(names) == 1:
+        return [(names[0], text) for text in texts]
+    return [pair for pair in hdf5_names.pairs(names + texts, split) if pair[0] in names]
 
-    def describe() -> Source:
-        with _open(path) as file:
-            data, labels = (_dataset(file, path, name) for name in names)
-            if len(data) != len(labels):
-                raise MatexError(
-                    f"{path}: {names[0]} has {len(data):,} samples, but {names[1]} has "
-                    f"{len(labels):,}. Samples must lie along the first dimension of both."
-                )
-            source = Source(path, len(data), data.shape[1:], blocks)
-            source.label_origin = f"label_variable={names[1]!r}"
-            if labels.ndim > 1 or labels.dtype.kind == "f":
-                source.label_shape = labels.shape[1:]
-                source.label_dtype = labels.dtype.newbyteorder("=")
-                return source
-            source.classes = {}
-            mine = team.share(range(source.rows))
-            for span in _spans(mine.start, mine.stop, labels):
-                for label, row in first_rows(labels[span]).items():
-                    source.classes.setdefault(label, f"{path}, row {span.start + row}")
-            return source
 
-    source = team.keep(describe, f"reading {path}")
-    parts = team.gather(lambda: source.classes or {}, f"counting the classes of {path}")
-    if source.classes is not None:
-        source.classes = {label: at for part in reversed(parts) for label, at in part.items()}
+def _open_pair(path: str, names: tuple[str, str], kind: str | None) -> Source:
+    with _open(path) as file:
+        data, labels = _dataset(file, path, names[0]), _dataset(file, path, names[1], True)
+        if len(data) != len(labels):
+            raise MatexError(
+                f"{path}: {names[0]} has {len(data):,} samples, but {names[1]} has "
+                f"{len(labels):,}. Samples must lie along the first dimension of both."
+            )
+        source = Source(path, len(data), data.shape[1:], partial(_pair_blocks, path, names, kind))
+        source.label_origin = f"label_variable={names[1]!r}"
+        source.label_blocks = partial(_label_blocks, path, names[1], kind)
+        if _is_text(labels):
+            source.label_dtype = np.dtype(object)
+        else:
+            source.label_shape = labels.shape[1:]
+            source.label_dtype = labels.dtype.newbyteorder("=")
+            source.holds_values = labels.ndim > 1 or labels.dtype.kind == "f"
+            if labels.ndim > 1 and labels.dtype.kind != "f" and kind in (None, "values"):
+                source.label_blocks = None  # masks are large, and none can be missing
+    _note_storage(source, [names[0]], names[1])
     return source
+
+
+def _labels(stored: np.ndarray, kind: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The labels, and which records have none."""
+    if stored.dtype.kind in "OS":
+        return words(stored, kind)
+    return stored, np.isnan(stored).reshape(len(stored), -1).all(axis=1)
+
+
+def _label_blocks(
+    path: str, name: str, kind: str | None, start: int, stop: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    with _open(path) as file:
+        item = file[name]
+        for span in _spans(start, stop, item):
+            yield _labels(item[span], kind)
+
+
+def _pair_blocks(
+    path: str, names: tuple[str, str], kind: str | None, start: int, stop: int
+) -> Iterator[Block]:
+    with _open(path) as file:
+        data, stored = file[names[0]], file[names[1]]
+        for span in _spans(start, stop, data):
+            labels, absent = _labels(stored[span], kind)
+            kept = ~absent if absent.any() else slice(None)
+            yield data[span][kept], labels[kept]
 
 
 def _natural(name: str) -> tuple[list[Any], str]:
@@ -217,9 +269,7 @@ def _class_blocks(
     with _open(path) as file:
         items = [file[name] for _, name, _ in classes]
         sizes, shape = [size for _, _, size in classes], items[0].shape[1:]
-        # About a chunk of every class at a time, or each block would inflate them all again.
-        least = sum(item.chunks[0] if item.compression else 1 for item in items)
-        for span in spans(start, stop, 4 * math.prod(shape), least):
+        for span in spans(start, stop, 4 * math.prod(shape), _chunk_rows(items)):
             count = span.stop - span.start
             data, labels = np.empty((count, *shape), np.float32), np.empty(count, np.int64)
             for index, row, slots in _interleave(sizes, span.start, np.arange(count)):

@@ -34,5 +34,10 @@ def pairs(names: list[str], split: Split) -> list[tuple[str, str]]:
     return [pair for pair in found if words[pair[0]] & _SPLITS[split]] or found
 
 
+def names_labels(name: str) -> bool:
+    """Whether the name means labels and nothing else: `y` is also an axis."""
+    return bool(_words(name) & {"label", "labels", "class", "classes", "target", "targets"})
+
+
 def _words(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)}

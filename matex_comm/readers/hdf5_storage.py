@@ -26,6 +26,11 @@ def check(item: Any, path: str, name: str) -> None:
         )
 
 
+def lies_in(item: Any, file: Any) -> bool:
+    """Whether all of the array is in this file, and none in others or in a writer's cache."""
+    return item.file == file and file.mode == "r" and not item.is_virtual and not item.external
+
+
 def _check_sources(item: Any, path: str, name: str, through: tuple[Any, ...]) -> None:
     """`through` holds the virtual datasets that led to this one."""
     h5py = require("h5py")

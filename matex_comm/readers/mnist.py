@@ -4,10 +4,11 @@ import math
 import os
 import struct
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from matex_comm.readers.files import content_size, open_content, read_exactly
+from matex_comm.readers.files import content_size, is_gzip, open_content, read_exactly
 from matex_comm.readers.source import Block, Request, Source, Split, spans
 from matex_comm.readers.team import Team
 from matex_comm.runtime.errors import MatexError
@@ -27,23 +28,28 @@ def _open_pair(folder: str, prefix: str, team: Team) -> Source:
     image_path = team.keep(lambda: _find(folder, f"{prefix}-images", "idx3-ubyte"), what)
     label_path = team.keep(lambda: _find(folder, f"{prefix}-labels", "idx1-ubyte"), what)
     rows, height, width = team.once(lambda: _checked_shape(image_path, 3), what)
+    shape = height, width, 1
     labels = team.once(lambda: _read_labels(label_path), what)
     if len(labels) != rows:
         raise MatexError(
             f"{image_path} holds {rows:,} images, but {label_path} holds {len(labels):,} labels. "
             "Use the files of one data set."
         )
+    source = Source(image_path, rows, shape, partial(_blocks, image_path, shape, labels))
+    source.found = dict.fromkeys(range(max(_DIGITS, int(labels.max()) + 1)), label_path)
+    source.files = () if is_gzip(image_path) else (image_path,)
+    return source
 
-    def blocks(start: int, stop: int) -> Iterator[Block]:
-        size = height * width
-        with open_content(image_path) as file:
-            file.seek(_header_bytes(3) + start * size)
-            for span in spans(start, stop, size):
-                raw = read_exactly(file, (span.stop - span.start) * size, image_path)
-                yield np.frombuffer(raw, np.uint8).reshape(-1, height, width, 1), labels[span]
 
-    classes = dict.fromkeys(range(max(_DIGITS, int(labels.max()) + 1)), label_path)
-    return Source(image_path, rows, (height, width, 1), blocks, classes)
+def _blocks(
+    path: str, shape: tuple[int, ...], labels: np.ndarray, start: int, stop: int
+) -> Iterator[Block]:
+    size = math.prod(shape)
+    with open_content(path) as file:
+        file.seek(_header_bytes(3) + start * size)
+        for span in spans(start, stop, size):
+            raw = read_exactly(file, (span.stop - span.start) * size, path)
+            yield np.frombuffer(raw, np.uint8).reshape(-1, *shape), labels[span]
 
 
 def _find(folder: str, stem: str, kind: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import threading
 from collections.abc import Iterator
 from functools import partial
@@ -9,8 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from matex_comm.readers import cdf_header
-from matex_comm.readers.files import open_stored, read_exactly, refuse_gzip, require, stored_size
+from matex_comm.readers import cdf_header, coordinates
+from matex_comm.readers.files import (
+    locate,
+    open_stored,
+    read_exactly,
+    refuse_gzip,
+    require,
+    stored_size,
+)
 from matex_comm.readers.netcdf_values import Decoder, Variable
 from matex_comm.readers.source import Block, Request, Source, Split, spans
 from matex_comm.readers.team import Team
@@ -20,6 +28,8 @@ from matex_comm.runtime.errors import MatexError
 _LIBRARY = threading.RLock()
 # The most that each filter can shrink data, rounded up.
 _BEST_RATIO = {"zlib": 1100, "szip": 10**4, "zstd": 10**5, "blosc": 10**5, "bzip2": 10**8}
+# Labels that lie at least this far apart are read one by one, and not with the data between them.
+_FAR_BYTES = 4096
 
 
 def open_sources(request: Request, team: Team) -> dict[Split, Source]:
@@ -37,7 +47,7 @@ def _open(path: str, records: cdf_header.Records | None) -> Any:
             memory = mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_COPY)
         memory[4 : 4 + len(records.open_count)] = records.open_count
     try:
-        file = require("netCDF4").Dataset(path, memory=memory)
+        file = require("netCDF4").Dataset(locate(path), memory=memory)
     except OSError as error:
         raise MatexError(
             f"{path} is truncated, damaged or not netCDF ({error.strerror}). Copy it again, or "
@@ -45,6 +55,7 @@ def _open(path: str, records: cdf_header.Records | None) -> Any:
         ) from None
     # Masking would hide every pixel that happens to equal the default fill value of a byte.
     file.set_auto_maskandscale(False)
+    file.set_auto_chartostring(False)
     return file
 
 
@@ -63,8 +74,9 @@ def _describe(path: str, request: Request, split: Split) -> Source:
             )
         for variable in data, labels:
             _check_claim(variable, path)
+        chunks = data.chunking()
         rows, data, labels = len(data), Variable.of(data, path), Variable.of(labels, path)
-    decoder = Decoder(data, labels, request.fill_value)
+    decoder = Decoder(data, labels, request.fill_value, request.label_kind)
     blocks = partial(_library_blocks, records, decoder)
     if (
         records
@@ -72,15 +84,26 @@ def _describe(path: str, request: Request, split: Split) -> Source:
         and 2 * (data.row_bytes + labels.row_bytes) >= records.stride  # little else to skip
     ):
         blocks = partial(_record_blocks, records, decoder)
-    dtype = labels.unpack(np.empty(0, labels.dtype)).dtype.newbyteorder("=")
-    source = Source(path, rows, data.shape, blocks, label_shape=labels.shape, label_dtype=dtype)
-    source.label_origin, source.missing = f"label_variable={labels.name!r}", decoder.missing
+    source = Source(path, rows, data.shape, blocks, files=(path,), missing=decoder.missing)
+    source.label_origin = f"label_variable={labels.name!r}"
+    source.label_blocks = partial(_label_blocks, records, decoder)
+    source.chunk_rows = chunks[0] if isinstance(chunks, list) else 1
+    source.label_dtype = np.dtype(object)
+    if not labels.is_text:
+        source.label_dtype = labels.unpack(np.empty(0, labels.dtype)).dtype.newbyteorder("=")
+        source.label_shape, source.holds_values = labels.shape, True
     return source
 
 
 def _numeric(variable: Any) -> bool:
     dtype = getattr(variable, "datatype", None)
     return isinstance(dtype, np.dtype) and dtype.kind in "iuf" and variable.ndim > 0
+
+
+def _text(variable: Any) -> bool:
+    """Whether it holds one string for each sample: as a string, or as a row of characters."""
+    dtype = getattr(variable, "dtype", None)
+    return (dtype is str and variable.ndim == 1) or (dtype == "S1" and variable.ndim in (1, 2))
 
 
 def _choose(file: Any, path: str, role: str, name: str | None, taken: str | None) -> Any:
@@ -91,25 +114,32 @@ def _choose(file: Any, path: str, role: str, name: str | None, taken: str | None
             variable = file[name]
         except (IndexError, KeyError):
             variable = None
-        if not _numeric(variable):
+        if not (_numeric(variable) or (role == "label" and _text(variable))):
             raise MatexError(f"{path} has no array of numbers called {name!r}. {remedy}")
         return variable
 
-    arrays = [
-        v
-        for v in file.variables.values()
-        if _numeric(v) and v.name != taken and v.name not in file.dimensions  # a coordinate
+    others = coordinates.find(
+        {v.name: v.__dict__ for v in file.variables.values()}, set(file.dimensions)
+    )
+    fields = [
+        v for v in file.variables.values() if v.name not in {*others, *file.dimensions, taken}
     ]
+    arrays = [v for v in fields if _numeric(v)]
     arrays = [v for v in arrays if v.get_dims()[0].isunlimited()] or arrays
     integers = [v for v in arrays if v.dtype.kind in "iu" and "scale_factor" not in v.ncattrs()]
     wide = [v for v in integers if v.dtype.itemsize > 1]
-    found = [v for v in arrays if v not in wide] if role == "data" else wide or integers
     if role == "data":
+        found = [v for v in arrays if v not in wide]
         found = [v for v in found if v.ndim > 1] or found
+    else:
+        columns = [v for v in fields if _text(v) or (_numeric(v) and v.ndim == 1)]
+        data = file.variables.get(taken)
+        columns = [v for v in columns if data is None or v.dimensions[0] == data.dimensions[0]]
+        found = wide or integers or columns
     if len(found) != 1:
-        kind = "byte or float" if role == "data" else "int"
+        beside = f", beside the data {taken!r}" if role == "label" else ""
         raise MatexError(
-            f"{path} has {len(found)} {kind} variables that could be the {role}. {remedy}"
+            f"{path} has {len(found)} variables that could be the {role}{beside}. {remedy}"
         )
     return found[0]
 
@@ -118,12 +148,31 @@ def _check_claim(variable: Any, path: str) -> None:
     """netCDF-4 stores only the chunks that were written, so a tiny file can claim any shape."""
     filters = variable.filters() or {}
     ratio = math.prod(best for name, best in _BEST_RATIO.items() if filters.get(name))
-    claimed, held = math.prod(variable.shape) * variable.dtype.itemsize, stored_size(path)
+    claimed = math.prod(variable.shape) * max(1, np.dtype(variable.dtype).itemsize)
+    held = stored_size(path)
     if claimed > held * ratio:
         raise MatexError(
             f"{path}: {variable.name} claims shape {variable.shape}, {claimed:,} bytes, and the "
             f"file holds {held:,}. Its writer did not finish; write it again."
         )
+
+
+def _label_blocks(
+    records: cdf_header.Records | None, decoder: Decoder, start: int, stop: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    labels = decoder.labels
+    for span in spans(start, stop, max(8, labels.row_bytes)):
+        if records and labels.name in records.offsets and records.stride >= _FAR_BYTES:
+            first = records.start + records.offsets[labels.name]
+            places = (first + row * records.stride for row in range(span.start, span.stop))
+            with open_stored(labels.path) as file:
+                raw = b"".join(os.pread(file.fileno(), labels.row_bytes, at) for at in places)
+            stored = np.frombuffer(raw, labels.dtype.newbyteorder(">"))
+            stored = stored.reshape(span.stop - span.start, *labels.shape)
+        else:
+            with _LIBRARY, _open(labels.path, records) as file:
+                stored = file[labels.name][span]
+        yield decoder.decode_labels(stored)
 
 
 def _library_blocks(

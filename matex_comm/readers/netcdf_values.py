@@ -1,12 +1,14 @@
 """Stored netCDF values into the numbers that they stand for, and the cells that hold none."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from matex_comm.readers.files import require
+from matex_comm.readers.labels import words
 from matex_comm.readers.source import Block, Missing
 from matex_comm.runtime.errors import MatexError
 
@@ -25,8 +27,13 @@ class Variable:
     @classmethod
     def of(cls, variable: Any, path: str) -> "Variable":
         name = f"{variable.group().path}/{variable.name}".lstrip("/")
-        fill = require("netCDF4").default_fillvals[variable.dtype.str[1:]]
-        return cls(path, name, variable.dtype, variable.shape[1:], variable.__dict__, fill)
+        dtype = np.dtype(object if variable.dtype is str else variable.dtype)
+        fill = require("netCDF4").default_fillvals.get(dtype.str[1:])
+        return cls(path, name, dtype, variable.shape[1:], variable.__dict__, fill)
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "OS"
 
     @property
     def row_bytes(self) -> int:
@@ -62,6 +69,24 @@ class Variable:
         telling = self.dtype.itemsize >= 4 or self.dtype.str[1:] == "i2"
         return stored == self.default_fill if telling else None
 
+    def absent(self, stored: np.ndarray) -> np.ndarray:
+        """The records in which every cell is missing."""
+        missing = self.declared_missing(stored) | np.isnan(stored)
+        # Packers map the least value to a short's default.
+        packed = self.dtype.itemsize < 4 and "scale_factor" in self.attributes
+        if (filled := self.filled(stored)) is not None and not (packed and filled[0].size == 1):
+            missing |= filled
+        return np.asarray(_rows(missing).all(axis=1))
+
+    def strings(self, stored: np.ndarray) -> np.ndarray:
+        """One for each record, and empty where the variable's own fill value stands."""
+        fill = self.attributes.get("_FillValue", "")
+        if self.dtype.kind == "O":
+            return np.where(stored == fill, "", stored)
+        characters = _rows(np.where(stored == os.fsencode(fill), b"", stored))
+        # A writer in C leaves whatever followed the end of the string.
+        return np.array([row.tobytes().partition(b"\0")[0] for row in characters], object)
+
     def _declared(self, attribute: str) -> list[Any]:
         values = np.ravel(self.attributes.get(attribute, ()))
         if values.dtype.kind not in "iuf":
@@ -83,14 +108,16 @@ def _is_like(value: Any, dtype: np.dtype) -> bool:
 
 
 def _rows(cells: np.ndarray) -> np.ndarray:
-    return cells.reshape(len(cells), -1)
+    return cells.reshape(len(cells), math.prod(cells.shape[1:]))
 
 
 class Decoder:
     """Unpacks the blocks of one file, and counts the missing cells in them."""
 
-    def __init__(self, data: Variable, labels: Variable, fill_value: float | None) -> None:
-        self.data, self.labels, self._fill_value = data, labels, fill_value
+    def __init__(
+        self, data: Variable, labels: Variable, fill_value: float | None, kind: str | None
+    ) -> None:
+        self.data, self.labels, self._fill_value, self._kind = data, labels, fill_value, kind
         kept = "They keep the stored marker, with no scale_factor or add_offset."
         outcome = f"{kept} Pass fill_value to replace them."
         if fill_value is not None:
@@ -100,32 +127,37 @@ class Decoder:
             Missing(f"{data.path}: {labels.name}", f"{kept} Leave those records out of the loss."),
         ]
 
-    def decode(self, data: np.ndarray, labels: np.ndarray, first_row: int) -> Block:
-        self._check_written(data, labels, first_row)
-        return (
-            self._unpack(self.data, data, first_row, self._fill_value, self.missing[0]),
-            self._unpack(self.labels, labels, first_row, None, self.missing[1]),
-        )
+    def decode_labels(self, stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The labels, and which records have none."""
+        if self.labels.is_text:
+            return words(self.labels.strings(stored), self._kind)
+        return self.labels.unpack(stored), self.labels.absent(stored)
 
-    def _check_written(self, data: np.ndarray, labels: np.ndarray, first_row: int) -> None:
-        no_data, no_labels = self.data.filled(data), self.labels.filled(labels)
-        if no_data is None or not (empty := _rows(no_data).all(axis=1)).any():
-            return
-        if no_labels is not None and (both := empty & _rows(no_labels).all(axis=1)).any():
-            raise MatexError(
-                f"{self.data.path}, record {first_row + both.argmax()}: {self.data.name} and "
-                f"{self.labels.name} hold netCDF's fill value throughout, so the record was "
-                "never written. Write the file again."
-            )
+    def decode(self, data: np.ndarray, stored: np.ndarray, first_record: int) -> Block:
+        """The rows of those records that have a label."""
+        labels, absent = self.decode_labels(stored)
+        records = first_record + np.flatnonzero(~absent)
+        if absent.any():
+            data, stored, labels = data[~absent], stored[~absent], labels[~absent]
+        self._check_written(data, records)
+        data = self._unpack(self.data, data, records, self._fill_value, self.missing[0])
+        if not self.labels.is_text:
+            labels = self._unpack(self.labels, stored, records, None, self.missing[1])
+        return data, labels
+
+    def _check_written(self, data: np.ndarray, records: np.ndarray) -> None:
         # A sample of one cell is merely a missing cell.
-        if self._fill_value is None and math.prod(self.data.shape) > 1:
-            raise self._unwritten(self.data, first_row + int(empty.argmax()), " throughout")
+        if self._fill_value is not None or math.prod(self.data.shape) == 1:
+            return
+        if (filled := self.data.filled(data)) is not None:
+            for record in records[_rows(filled).all(axis=1)]:
+                raise self._unwritten(self.data, record, " throughout")
 
     def _unpack(
         self,
         variable: Variable,
         stored: np.ndarray,
-        first_row: int,
+        records: np.ndarray,
         fill_value: float | None,
         tally: Missing,
     ) -> np.ndarray:
@@ -136,12 +168,12 @@ class Decoder:
                 whole = _rows(filled).all(axis=1) & (math.prod(variable.shape) > 1)
                 missing[whole] = True
             elif fill_value is None and (undeclared := _rows(filled & ~missing)).any():
-                raise self._unwritten(variable, first_row + int(undeclared.any(axis=1).argmax()))
+                raise self._unwritten(variable, records[undeclared.any(axis=1)][0])
             else:
                 missing |= filled
         if not missing.any():
             return values
-        tally.add(first_row + int(_rows(missing).any(axis=1).argmax()), int(missing.sum()))
+        tally.add(int(records[_rows(missing).any(axis=1)][0]), int(missing.sum()))
         kept = variable.unsigned(stored) if fill_value is None else np.float64(fill_value)
         return np.where(missing, kept, values)
 

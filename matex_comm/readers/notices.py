@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from functools import partial
 
-from matex_comm.readers.source import Missing, Source
+from matex_comm.readers.source import Label, Missing, Source
 from matex_comm.readers.team import Team
 from matex_comm.runtime import log, settings
 
 
-def labels(sources: Iterable[Source], classes: int | None) -> None:
+def labels(sources: Iterable[Source], names: list[Label] | None) -> None:
     """One line for all files that keep their labels in the same place."""
     files: dict[str, dict[str, None]] = {}
     remarks: dict[str, None] = {}
@@ -16,12 +16,22 @@ def labels(sources: Iterable[Source], classes: int | None) -> None:
         if source.label_origin:
             files.setdefault(source.label_origin, {})[source.name] = None
         remarks |= dict.fromkeys(source.remarks)
+        if source.unlabelled:
+            count, first = source.unlabelled
+            log.notice(
+                f"{source.name} has {count:,} row(s) with no label, the first in {first}. They "
+                "are left out."
+            )
     if not files:
         return
-    places = "; ".join(f"{origin} of {' and '.join(names)}" for origin, names in files.items())
-    count = "as stored, not as classes" if classes is None else f"with {classes:,} class"
-    plural = "es" if classes and classes > 1 else ""
-    log.notice(" ".join([f"The labels are {places}, {count}{plural}.", *remarks]))
+    places = "; ".join(f"{origin} of {' and '.join(paths)}" for origin, paths in files.items())
+    form = "as stored, not as classes"
+    if names:
+        form = f"with {len(names):,} class{'es' if names[1:] else ''}"
+    if names and isinstance(names[0], str):
+        shown = list(map(repr, names))
+        form += f" ({', '.join(shown if len(shown) <= 6 else [*shown[:4], '...', shown[-1]])})"
+    log.notice(" ".join([f"The labels are {places}, {form}.", *remarks]))
 
 
 def missing_cells(sources: Iterable[Source], team: Team) -> None:

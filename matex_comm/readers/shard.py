@@ -1,12 +1,15 @@
 """Which rows of which file a rank gets for training, validation and testing."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
+from matex_comm.readers import workers
 from matex_comm.readers.labels import one_hot
-from matex_comm.readers.source import Block, Source, Split
+from matex_comm.readers.source import Block, Label, Source, Split
 from matex_comm.runtime.errors import MatexError
 
 
@@ -45,23 +48,30 @@ class Shard:
     source: Source
     rows: range
     normalize: np.ndarray
-    classes: int | None
+    classes: list[Label] | None
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(array.shape[1:]) * array.itemsize for array in self.allocate(0))
 
     def blocks(self) -> Iterator[Block]:
-        for raw, labels in self.source.blocks(self.rows.start, self.rows.stop):
-            data = raw.astype(np.float32)
-            data /= self.normalize
+        source = self.source
+        reader = partial(_narrow, source.blocks)
+        row_bytes = 4 * math.prod(source.shape) + 8 * math.prod(source.label_shape)
+        records = source.records(self.rows)
+        for raw, labels in workers.read(source, reader, records, row_bytes, source.chunk_rows):
+            data = np.divide(raw, self.normalize, dtype=np.float32)
             if self.classes is None:
-                yield data, labels.astype(self.source.label_dtype)
+                yield data, labels.astype(source.label_dtype)
             else:
-                yield data, one_hot(labels, self.classes)
+                yield data, one_hot(labels, self.classes, source.name)
 
     def allocate(self, rows: int) -> Block:
         source = self.source
         data = np.empty((rows, *source.shape), np.float32)
         if self.classes is None:
             return data, np.empty((rows, *source.label_shape), source.label_dtype)
-        return data, np.empty((rows, self.classes), np.float32)
+        return data, np.empty((rows, len(self.classes)), np.float32)
 
     def load(self) -> Block:
         data, labels = self.allocate(len(self.rows))
@@ -72,3 +82,9 @@ class Shard:
             start = stop
         assert start == len(data), f"{self.source.name} gave {start} of {len(data)} rows"
         return data, labels
+
+
+def _narrow(blocks: workers.Reader[Block], start: int, stop: int) -> Iterator[Block]:
+    """Rows travel as they are stored, or as float32 if that is smaller."""
+    for data, labels in blocks(start, stop):
+        yield data.astype(np.float32) if data.itemsize > 4 else data, labels

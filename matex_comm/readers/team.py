@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from matex_comm.readers import memory
 from matex_comm.runtime.errors import MatexError
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class Team:
         except MatexError as error:
             fault = str(error)
         except MemoryError:
-            fault = f"Out of memory while {what}. Use more nodes, or pass stream=True."
+            fault = f"Out of memory while {what}. {memory.REMEDY}"
         except Exception as error:
             cause = error
             fault = (

@@ -15,6 +15,8 @@ from matex_comm.runtime.errors import MatexError
 
 
 class ThreadWorld:
+    served, alone = False, 0
+
     def __init__(self, size):
         self.size = size
         self.local = threading.local()
@@ -31,6 +33,9 @@ class ThreadWorld:
         gathered = list(map(pickle.loads, self._slots))
         self._barrier.wait()
         return gathered
+
+    def broadcast(self, obj, what):
+        return self.allgather(obj, what)[0]
 
     def patience(self):
         return contextlib.nullcontext()

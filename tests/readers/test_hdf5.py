@@ -100,7 +100,8 @@ def test_other_names_are_classes_with_a_remedy_that_works(names):
     for i in range(len(names)):
         rows = dataset.training_labels[:, i] == 1
         np.testing.assert_array_equal(dataset.training_data[rows], X + 100 * i)
-    assert f"datasets ({', '.join(names)}) of a.h5, with {len(names)} classes" in said
+    assert f"datasets of a.h5, with {len(names)} classes {names}" in said
+    assert dataset.class_names == list(names)
     assert "pass data_variable and label_variable" in said
     sets = read(2, **FILE, data_variable=names[1], label_variable=names[0])
     assert_rows(sets, "training", X + 100, X)

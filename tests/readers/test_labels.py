@@ -27,7 +27,7 @@ def test_the_digits_of_scikit_learn():
     path = Path(find_spec("sklearn").origin).parent / "datasets/data/digits.csv.gz"
     table = np.loadtxt(path, delimiter=",")
     message = refusal(2, "csv", train_file=path)
-    assert "is 0 in every row, while the last seems to hold 10 classes" in message
+    assert "is 0 in every row, while the last, label_column=64, seems to hold 10 classes" in message
     assert "If the labels are in another column, pass label_column" in message
     sets, said = read_aloud(2, "csv", train_file=path, label_column=-1)
     assert_rows(sets, "training", table[:, :64], np.eye(10)[table[:, 64].astype(int)])
@@ -148,7 +148,16 @@ def test_a_header_of_numbers_is_not_read_as_a_row(save, header, data):
         ({"label_column": "2"}, "has no column called '2'. Its header has 'kind', 'a', 'a'"),
         ({"label_column": "a"}, "line 1: 2 columns are called 'a'"),
         ({"label_column": 1.0}, "label_column=1.0 is not a column"),
-        ({"label_column": 2}, "line 2: the label, in column 3, is 0."),
+        ({"label_column": 2, "label_kind": "classes"}, "which is no class"),
+        ({"label_kind": "regression"}, "label_kind='regression' is unknown"),
+        ({"data_columns": "a"}, "data_columns='a' is not a list of columns"),
+        ({"data_columns": []}, "data_columns=[] is not a list of columns"),
+        ({"data_columns": [1.5]}, "data_columns[0]=1.5 is not a column"),
+        ({"data_columns": [1, 3]}, "so there is no 3 for data_columns"),
+        ({"data_columns": ["b"]}, "has no column called 'b'"),
+        ({"data_columns": [0, 1]}, "data_columns includes column 0, which is taken for the labels"),
+        ({"data_columns": [1]}, "data_columns leaves out other columns than column 0"),
+        ({"data_columns": [1], "data_name": "hdf5"}, "applies to 'csv' files"),
         ({"label_column": 0, "data_name": "hdf5"}, "label_column=0 applies to 'csv' files"),
         ({"fill_value": 0}, "fill_value=0 applies to 'pnetcdf' files"),
         ({"fill_value": "0", "data_name": "pnetcdf"}, "fill_value='0' is not a number"),

@@ -93,16 +93,32 @@ def test_an_unwritten_record_is_named(version, dtype, fill):
     assert_rows(sets, "training", np.r_[data, [[0] * 4]], np.r_[LABELS, 1])
     with netCDF4.Dataset("a.nc", "a") as stored:
         stored["y"][25] = 1
-    assert "record 24: x and y hold netCDF's fill value" in refusal(2, **file, fill_value=0)
+    sets, said = read_aloud(2, **file, fill_value=0)
+    assert_rows(sets, "training", np.r_[data, [[0] * 4] * 2], np.r_[LABELS, 1, 1])
+    assert "a.nc has 1 row(s) with no label, the first in record 24" in said
 
 
-def test_a_missing_label_is_named_and_never_replaced():
-    data = write("NETCDF3_CLASSIC", "f4", 1)
-    with netCDF4.Dataset("a.nc", "a") as file:
-        file["x"][23] = 5
-    sets, said = read_aloud(2, **FILE, fill_value=0)
-    assert_rows(sets, "training", np.r_[data, [[5] * 4]], np.r_[LABELS, -1])
-    assert "y has 1 missing cell(s), the first in record 23" in said
+def test_a_missing_cell_of_a_label_is_named_and_never_replaced():
+    data, labels = samples(5, (2,)), np.float32([[1, 2], [3, -9], [-9, -9], [4, 5], [6, 7]])
+    write_netcdf("a.nc", {"x": data, "y": labels}, fill_value=-9)
+    sets, said = read_aloud(2, **FILE, data_variable="x", label_variable="y", fill_value=0)
+    assert_rows(sets, "training", data[[0, 1, 3, 4]], labels[[0, 1, 3, 4]])
+    assert "y has 1 missing cell(s), the first in record 1" in said
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_splits_and_shards_count_only_the_rows_that_have_a_label(stream):
+    data, labels = samples(40, (3,)), np.arange(40, dtype=np.int32)
+    labels[[0, 1, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 25, 33, 39]] = -9
+    write_netcdf("a.nc", {"x": data, "y": labels}, fill_value=-9)
+    kept = labels[labels >= 0]
+    for ranks in 1, 4, 5:
+        sets = read(
+            ranks, "pnetcdf", 20 // ranks, 1, train_file="a.nc", valid_pct=0.2, stream=stream
+        )
+        got = [np.concatenate(part) for part in zip(*(d.next_train_batch() for d in sets))]
+        assert got[0][:, 0].tolist() == got[1].tolist() == kept[:20].tolist()
+        assert sets[0].next_validation_batch()[1].tolist() == [kept[20]]
 
 
 @pytest.mark.parametrize("unused", [1, 50])

@@ -1,4 +1,4 @@
-"""DataSet under a real mpirun, and as a tf.data.Dataset."""
+"""DataSet in per-rank mode under a real mpirun, and as a tf.data.Dataset."""
 
 import json
 
@@ -9,6 +9,8 @@ from readers_files import samples, write_cifar, write_csv, write_hdf5, write_mni
 from readers_threads import read
 
 DATA, LABELS = samples(31, (2,)), np.repeat(np.int32([0, 1, 2]), [20, 10, 1])
+LOCAL = {"MATEX_BATCH": "local"}
+GLOBAL = {"MATEX_BATCH": "global", "MATEX_FILES": "all"}
 PRELUDE = """
 import json
 from matex_comm import DataSet
@@ -30,7 +32,7 @@ def folder(tmp_path):
     return folder
 
 
-def reports(source, folder, ranks, env=None, said_once=()):
+def reports(source, folder, ranks, env=LOCAL, said_once=()):
     result = run_source(PRELUDE + source, folder, ranks, env, timeout=60)
     assert [result.stderr.count(text) for text in said_once] == [1] * len(said_once)
     return json.loads(result.stdout.splitlines()[-1])
@@ -77,17 +79,18 @@ def test_global_batches_give_every_rank_all_rows(folder):
     )
     source = """
 DataSet('pnetcdf', train_file='a.nc')
-report(DataSet('csv', train_file='a.csv').training_data.tolist())
+d = DataSet('csv', train_file='a.csv')
+report([d.training_data.tolist(), d._seed()])
 """
-    found = reports(source, folder, 2, {"MATEX_BATCH": "global"}, ["x has 2 missing cell(s)"])
-    assert found == [DATA.tolist()] * 2
+    found = reports(source, folder, 2, GLOBAL, ["x has 2 missing cell(s)"])
+    assert found == [[DATA.tolist(), found[0][1]]] * 2
 
 
 def test_a_fault_in_one_share_stops_all_ranks_with_one_message(folder):
     with open(folder / "a.csv", "a") as file:
         file.write("1,2")
     source = PRELUDE + "DataSet('csv', train_file='a.csv')\nprint('went on')"
-    result = run_source(source, folder, 3, timeout=60, check=False)
+    result = run_source(source, folder, 3, LOCAL, timeout=60, check=False)
     assert result.returncode != 0 and "went on" not in result.stdout
     assert result.stderr.count("a.csv, line 32: '1,2' has 2 column(s)") == 1
 

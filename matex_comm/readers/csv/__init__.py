@@ -1,4 +1,4 @@
-"""Delimited text: a label and then numbers on each line."""
+"""Delimited text: a label and numbers on each line."""
 
 from matex_comm.readers.csv.index import open_sources
 

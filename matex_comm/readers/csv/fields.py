@@ -3,6 +3,7 @@
 import csv
 import re
 import unicodedata
+from collections.abc import Iterable
 
 _PLAIN = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([., '’])\d{3}(?:\1\d{3})*", re.ASCII)
@@ -14,22 +15,29 @@ _COMMENT = re.compile(r"\s*(?:```|#(?!N/A|[A-Z/0]+[!?]|#+(?:[,;\t]|$)))")
 OTHER_MARK = {".": ",", ",": "."}
 
 
+def is_comment(line: str) -> bool:
+    return bool(_COMMENT.match(line))
+
+
 def trim(line: str, delim: str) -> str:
     """The line without its empty columns at the end. It is empty if it holds no row."""
-    return "" if _COMMENT.match(line) else line.rstrip(delim + " \t\xa0\x1a").lstrip("\ufeff")
+    return "" if is_comment(line) else line.rstrip(delim + " \t\xa0\x1a").lstrip("\ufeff")
 
 
-def split(line: str, delim: str) -> list[str]:
-    """Raises `csv.Error` for a quote that is not closed."""
+def split(line: str, delim: str, least: int = 0) -> list[str]:
+    """The fields, without the empty ones that follow the first `least`.
+
+    Raises `csv.Error` for a quote that is not closed.
+    """
     if '"' in line:
         if line.count('"') % 2:
-            raise csv.Error("a quote is not closed")
+            raise csv.Error("a quote is not closed, and a cell cannot hold a line break")
         line = line.strip().replace("\t", " ") if delim == " " else line
         fields = next(csv.reader([line], delimiter=delim, skipinitialspace=True))
     else:
         fields = line.split(None if delim == " " else delim)
-    fields = [field.strip() for field in fields]
-    while fields and not fields[-1]:
+    fields = list(map(str.strip, fields))
+    while len(fields) > least and not fields[-1]:
         fields.pop()
     return fields
 
@@ -45,6 +53,13 @@ def decimal_mark(field: str) -> str | None:
         return None
     last = "." if point > comma else ","
     return OTHER_MARK[last] if field.count(last) > 1 else last
+
+
+def proven_mark(cells: Iterable[str]) -> str | None:
+    """The decimal mark, if numbers such as 1,234.5 show what a lone 1,234 must mean."""
+    both = (cell for cell in cells if "." in cell and "," in cell and is_number(cell))
+    marks = set(map(decimal_mark, both))
+    return marks.pop() if len(marks) == 1 else None
 
 
 def number(field: str, decimal: str | None = None) -> float | None:
@@ -64,8 +79,8 @@ def is_number(field: str) -> bool:
     return number(field) is not None
 
 
-def is_row(row: list[str]) -> bool:
-    return len(row) > 1 and is_number(row[0])
+def may_be_row(row: list[str]) -> bool:
+    return len(row) > 1 and any(map(is_number, row))
 
 
 def _ascii(character: str) -> str:

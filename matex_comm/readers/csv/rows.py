@@ -2,13 +2,14 @@
 
 import csv
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from matex_comm.readers.csv import fields, label_column
-from matex_comm.readers.csv.layout import Layout
-from matex_comm.readers.labels import RULE
+from matex_comm.readers.csv import fields
+from matex_comm.readers.csv.layout import Layout, hidden_row
+from matex_comm.readers.labels import word
 
 _LARGEST = float(np.finfo(np.float32).max)
 _WITH_MARK = {mark: re.compile(rf"\d*[{mark}][\deE]*") for mark in ".,"}
@@ -28,28 +29,66 @@ class BadLine(Exception):
 
 @dataclass
 class Table:
-    values: np.ndarray  # float64; `parse` moves the label to column 0
+    data: np.ndarray  # float64
     lines: list[int]  # the line of each row
     marks: Marks = field(default_factory=dict)
+    # Floats, or objects if any is a word.
+    labels: np.ndarray = field(default_factory=lambda: np.empty(0))
+    unlabelled: list[int] = field(default_factory=list)  # the lines that are left out
 
 
 def parse(lines: list[str], layout: Layout) -> Table:
-    rows = {i: row for i, line in enumerate(lines) if (row := fields.trim(line, layout.delim))}
-    table = _parse_plain(rows, layout) or _parse_fields(rows, layout)
-    column = layout.label.index
-    if column:
-        table.values[:, : column + 1] = np.roll(table.values[:, : column + 1], 1, axis=1)
-    labels = table.values[:, 0]
-    for bad in np.flatnonzero((labels != np.round(labels)) | (abs(labels) >= 2**31)):
-        raise BadLine(
-            table.lines[bad],
-            f"the label, in column {column + 1}, is {labels[bad]:g}. {RULE} {label_column.REMEDY}",
-        )
+    columns = layout.columns
+    # Columns that are not read must have no say in the decimal mark.
+    if not (layout.has_text or layout.label_kind == "names") and columns.takes_all:
+        rows = {i: row for i, line in enumerate(lines) if (row := fields.trim(line, layout.delim))}
+        if table := _parse_plain(rows, layout):
+            table.labels = table.data[:, columns.label].copy()
+            table.data = table.data.take(columns.data, axis=1)
+            return table
+    cells: dict[int, list[str]] = {}
+    labels: list[str] = []
+    unlabelled, fault = [], None
+    try:
+        for number, texts in _split(lines, layout):
+            if (label := word(texts[columns.label], layout.label_kind)) is None:
+                unlabelled.append(number)
+            else:
+                cells[number] = [texts[i] for i in columns.data]
+                labels.append(label)
+    except BadLine as bad:
+        fault = bad  # a line above it may have a fault too
+    table = _parse_cells(cells, layout)
+    if fault:
+        raise fault
+    _add_labels(table, labels, layout)
+    table.unlabelled = unlabelled
     return table
 
 
+def _split(lines: list[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(lines):
+        if not fields.trim(line, layout.delim):
+            if cause := hidden_row(line, layout):
+                raise BadLine(number, cause)
+            continue
+        try:
+            row = fields.split(line.strip("\ufeff\x1a"), layout.delim, layout.width)
+        except csv.Error as error:
+            raise BadLine(number, f"{error}. Complete the line or remove it.") from None
+        if not any(row):
+            continue
+        if len(row) != layout.width:
+            raise BadLine(
+                number,
+                f"{line[:40]!r} has {len(row)} column(s) where other rows have {layout.width}, so "
+                "the file is ragged or truncated. Complete the line or remove it.",
+            )
+        yield number, row
+
+
 def _parse_plain(rows: dict[int, str], layout: Layout) -> Table | None:
-    """None unless every row is regular. Whatever this accepts, `_parse_fields` reads alike."""
+    """None unless every row is regular. Whatever this accepts, `_value` reads alike."""
     text = list(rows.values())
     if not text or any(line.count('"') % 2 for line in text if '"' in line):
         return None
@@ -75,28 +114,35 @@ def _parse_plain(rows: dict[int, str], layout: Layout) -> Table | None:
     return table
 
 
-def _parse_fields(rows: dict[int, str], layout: Layout) -> Table:
+def _parse_cells(cells: dict[int, list[str]], layout: Layout) -> Table:
+    columns = layout.columns.data
+    joined = {number: "|".join(row) for number, row in cells.items()}
+    if all(joined.values()) and (
+        table := _parse_plain(joined, replace(layout, delim="|", width=len(columns)))
+    ):
+        return table
     marks: Marks = {}
-    values, lines = [], []
-    for number, line in rows.items():
-        try:
-            row = fields.split(line, layout.delim)
-        except csv.Error as error:
-            raise BadLine(number, f"{error}. Complete the line or remove it.") from None
-        if not row:
-            continue
-        if len(row) != layout.width:
-            raise BadLine(
-                number,
-                f"{line[:40]!r} has {len(row)} column(s) where other rows have {layout.width}, so "
-                "the file is ragged or truncated. Complete the line or remove it.",
-            )
-        values.append([_value(text, number, column, layout) for column, text in enumerate(row, 1)])
-        lines.append(number)
+    values = []
+    for number, row in cells.items():
+        values.append([_value(text, number, i + 1, layout) for i, text in zip(columns, row)])
         for text in row:
             if mark := fields.decimal_mark(text):
                 marks.setdefault((mark, fields.is_doubtful(text)), (number, text))
-    return Table(np.array(values, np.float64).reshape(-1, layout.width), lines, marks)
+    return Table(np.array(values, np.float64).reshape(-1, len(columns)), list(cells), marks)
+
+
+def _add_labels(table: Table, texts: list[str], layout: Layout) -> None:
+    meanings: dict[str, str | float] = {}
+    for line, text in zip(table.lines, texts):
+        if text in meanings:
+            continue
+        value = None if layout.label_kind == "names" else fields.number(text, layout.decimal)
+        meanings[text] = text if value is None or abs(value) > _LARGEST else value
+        if value is not None and (mark := fields.decimal_mark(text)):
+            key = mark, fields.is_doubtful(text)
+            table.marks[key] = min(table.marks.get(key, (line, text)), (line, text))
+    has_words = any(isinstance(meaning, str) for meaning in meanings.values())
+    table.labels = np.array([meanings[text] for text in texts], object if has_words else float)
 
 
 def _value(text: str, line: int, column: int, layout: Layout) -> float:
@@ -108,6 +154,6 @@ def _value(text: str, line: int, column: int, layout: Layout) -> float:
     elif value is not None:
         cause = f"is {text[:40]!r}, too large for float32"
     else:
-        given = f" with decimal={layout.decimal!r}" if layout.decimal else ""
+        given = f" with the decimal mark {layout.decimal!r}" if layout.decimal else ""
         cause = f"is {text[:40]!r}, which is not a finite number{given}"
     raise BadLine(line, f"column {column} {cause}. Put a number there or remove the line.")
