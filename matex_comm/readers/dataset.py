@@ -13,7 +13,7 @@ from matex_comm.readers.batches import Feed, batch_sizes, count_steps, shuffled
 from matex_comm.readers.memory import Room
 from matex_comm.readers.shard import Shard, hold_out
 from matex_comm.readers.source import Block, Label, Request, Source, Split
-from matex_comm.readers.team import Team, share
+from matex_comm.readers.team import Team
 from matex_comm.runtime import world
 from matex_comm.runtime.errors import MatexError
 
@@ -199,7 +199,8 @@ class DataSet:
                     "each rank needs one. Give that split more rows, or use fewer ranks."
                 )
             self._totals[split] = len(rows)
-            shards[split] = Shard(source, share(rows, self._part, self._parts), divisor, classes)
+            mine = rows[world.rows_of(self._part, len(rows), self._parts)]
+            shards[split] = Shard(source, mine, divisor, classes)
         require_room(max(shard.row_bytes for shard in shards.values()))
         notices.labels(sources.values(), self.class_names)
         if request.stream:

@@ -5,17 +5,11 @@ from typing import Any, Protocol, TypeVar
 
 from matex_comm.readers import memory
 from matex_comm.runtime.errors import MatexError
+from matex_comm.runtime.world import rows_of
 
 T = TypeVar("T")
 # Ranks must name a collective alike, and their paths may differ (copies on each node's own disk).
 _COLLECTIVE = "reading the files of a DataSet"
-
-
-def share(rows: range, rank: int, size: int) -> range:
-    """One rank's consecutive part of `rows`. Parts differ by one row at most, larger first."""
-    each, extra = divmod(len(rows), size)
-    start = rank * each + min(rank, extra)
-    return rows[start : start + each + (rank < extra)]
 
 
 class Ranks(Protocol):
@@ -34,7 +28,7 @@ class Team:
         self.rank, self.size = ranks.rank, ranks.size
 
     def share(self, rows: range) -> range:
-        return share(rows, self.rank, self.size)
+        return rows[rows_of(self.rank, len(rows), self.size)]
 
     def keep(self, work: Callable[[], T], what: str) -> T:
         """Run `work` on every rank. Each keeps its own result."""

@@ -12,6 +12,7 @@ import pytest
 from matex_comm.readers import DataSet
 from matex_comm.runtime import log
 from matex_comm.runtime.errors import MatexError
+from matex_comm.runtime.world import rows_of
 
 
 class ThreadWorld:
@@ -48,7 +49,7 @@ def _run(size, arguments, options):
         ranks.local.rank = rank
         return DataSet(*arguments, **options)
 
-    world = mock.Mock(current=lambda: ranks, use_local_batches=lambda: True)
+    world = mock.Mock(current=lambda: ranks, use_local_batches=lambda: True, rows_of=rows_of)
     with mock.patch("matex_comm.readers.dataset.world", world), ThreadPoolExecutor(size) as pool:
         return [pool.submit(construct, rank) for rank in range(size)]
 

@@ -9,8 +9,8 @@ from readers_threads import assert_rows, read, refusal
 
 from matex_comm.readers.batches import batch_sizes, count_steps
 from matex_comm.readers.csv import index
-from matex_comm.readers.team import share
 from matex_comm.runtime.errors import MatexError
+from matex_comm.runtime.world import rows_of
 
 DATA, LABELS = samples(100, (2,)), np.arange(100) % 3
 
@@ -61,7 +61,7 @@ def test_every_rank_covers_its_rows_in_the_same_number_of_steps():
         rows = ranks + extra
         steps = count_steps(rows, ranks, batch)
         for rank in range(ranks):
-            mine = len(share(range(rows), rank, ranks))
+            mine = len(range(rows)[rows_of(rank, rows, ranks)])
             sizes = list(batch_sizes(mine, batch, steps))
             assert (len(sizes), sum(sizes)) == (steps, mine)
             assert 1 <= min(sizes) <= max(sizes) <= max(batch, 2)
