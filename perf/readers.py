@@ -54,9 +54,8 @@ def write_csv(path: Path, size: float) -> int:
 
 def counters() -> list[dict[str, float]]:
     """Of every rank in a served job, and else of this one."""
-    from matex_comm.serving import tasks
-
     from matex_comm.runtime import world
+    from matex_comm.serving import tasks
 
     ranks = world.current()
     calls = [

@@ -1,12 +1,12 @@
-"""Each file of `readers_cases` gives the same rows alone, served and in shards, under real MPI."""
+"""Each file of `cases_labels` gives the same rows alone, served and in shards, under real MPI."""
 
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
+from cases_labels import CASES, FORMATS
 from launch import run_source
-from readers_cases import CASES, FORMATS
 
 MODES = {"alone": (0, {}), "served": (3, {}), "per rank": (3, {"MATEX_BATCH": "local"})}
 SOURCE = """
