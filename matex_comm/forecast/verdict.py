@@ -9,7 +9,7 @@ POOR = 1 / 3  # of a rank's worth: a run is poor if each rank after the first ad
 _SECOND_CAUSE = 0.15  # the least share of a step that is worth a second line
 _LARGER = "Use a larger batch, or fewer ranks"
 _CAUSES = {
-    Kind.WHOLE: "ops run whole on every rank, above all {label} at {line}. Write that with "
+    Kind.WHOLE: "ops run whole, undivided, above all {label} at {line}. Write that with "
     "TensorFlow ops that treat each row by itself, or move it out of the step.",
     Kind.FEW_ROWS: "nothing is divided in the step at {line}, whose batch is likely to have fewer "
     f"rows than there are ranks. {_LARGER}.",
@@ -20,7 +20,7 @@ _CAUSES = {
     "`@tf.function`, and leave out `run_eagerly`.",
     Kind.PREDICT: "Keras prepares each call of `predict` or `evaluate` anew, at {line}. Call "
     "`predict_on_batch` or `test_on_batch` there.",
-    Kind.PYTHON: "every rank runs the same Python, above all at {line}. Do that less often or "
+    Kind.PYTHON: "the script's own Python runs, above all at {line}. Do that less often or "
     "before training, or use the ranks for separate runs, with MATEX_ENABLE=0.",
     Kind.OVERHEAD: f"the work at {{line}} is too small to be worth dividing. {_LARGER}.",
     Kind.UPDATE: "every host updates all the weights, at {line}. Use a larger batch, or more "

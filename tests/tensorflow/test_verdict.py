@@ -15,17 +15,17 @@ from matex_comm.runtime.world import World
 PROGRAM = Path(__file__).parent / "programs" / "verdict_cases.py"
 # For each case: its cause, and the comment that ends the line to blame.
 CAUSES = {
-    "python": ("every rank runs the same Python", "python"),
-    "whole": ("ops run whole on every rank, above all a call of Python", "whole"),
-    "rare_pause": ("ops run whole on every rank, above all a call of Python", "whole"),
-    "session": ("ops run whole on every rank, above all a call of Python", "session"),
+    "python": ("the script's own Python runs", "python"),
+    "whole": ("ops run whole, undivided, above all a call of Python", "whole"),
+    "rare_pause": ("ops run whole, undivided, above all a call of Python", "whole"),
+    "session": ("ops run whole, undivided, above all a call of Python", "session"),
     "loading": ("every rank loads all the input", "loading"),
     "eager": ("TensorFlow runs op by op", "eager"),
     "predict": ("prepares each call of `predict`", "predict"),
     "tiny": ("too small to be worth dividing", "tiny"),
     "one_row": ("fewer rows than there are ranks", "one_row"),
     "slow_rank": ("the others wait for rank 0", "tiny"),
-    "own_profile": ("every rank runs the same Python", "python"),
+    "own_profile": ("the script's own Python runs", "python"),
     "local_batches": ("the others wait for rank 0", "tiny"),
 }
 HEALTHY = ["healthy", "healthy_with_little_arithmetic"]
