@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    startup.engage()
+    startup.engage(per_rank=True)
     if world.current().size == 1:
         raise MatexError("There is only one rank. Run it as `mpirun -n 2 matex bench`.")
     if args.largest < 1 or args.rounds < 2:

@@ -210,7 +210,7 @@ def _examine_ranks(launch: launcher.Launch | None, mine: list[Finding], tell_sta
             show(f._replace(text=f"rank {rank}: {f.text}") for f in findings if f not in mine)
         found = [finding for findings in by_rank for finding in findings]
         if _settings_parse(found):
-            link = connection.connect(launch)
+            link = connection.connect(launch, per_rank=True)
             loads = sum(f.topic == "GPUs" for f in found) == everyone.size
             results = [*(_try_xla(link) if loads and everyone.size > 1 else ())]
             show(results := results + _try_allreduce(link))

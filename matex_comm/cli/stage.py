@@ -8,6 +8,8 @@ import os
 import pickle
 import sys
 import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,8 +18,11 @@ from matex_comm.cli import run
 from matex_comm.runtime import connection, patching, world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.runtime.launcher import Launch
+from matex_comm.serving import tasks
+from matex_comm.startup import modes
 
 ORDERS, RESULT, REFUSED = "orders.pickle", ".result", 77  # a file, a suffix, an exit status
+_WORKER = ThreadPoolExecutor(1, "matex-task")
 
 
 class _Stage:
@@ -26,19 +31,20 @@ class _Stage:
         self._jobs, self._steps = pickle.loads((folder / ORDERS).read_bytes())
         self._kerases: list[Any] | None = []  # each may import the other
 
-    def install(self) -> None:
+    def install(self, command: Sequence[str]) -> None:
         if self._jobs:
-            self._connect_to_nobody()
+            self._connect_to_nobody(modes.is_per_rank(command))
         else:
-            startup.engage()
+            startup.engage(command)
             patching.when_imported("tensorflow", self._time_pair)
 
-    def _connect_to_nobody(self) -> None:
+    def _connect_to_nobody(self, per_rank: bool) -> None:
         try:
-            world.make_current(connection.connect(Launch("matex plan", 0, 1)).world)
+            world.make_current(connection.connect(Launch("matex plan", 0, 1), per_rank).world)
         except MatexError as error:
             _refuse(str(error))
         os.register_at_fork(after_in_child=lambda: world.make_current(world.World()))
+        patching.replace(tasks, "submit", _do_here)
         patching.when_imported("tensorflow", self._on_tensorflow)
         patching.when_imported("keras", self._on_keras)
         patching.when_imported("tf_keras", self._on_keras)
@@ -54,7 +60,7 @@ class _Stage:
     def _on_tensorflow(self, _: Any) -> None:
         from matex_comm.tensorflow.timing import rehearsal, stand_ins, steps
 
-        tensorflow.install(lambda reason: _refuse(f"There is no plan for a script that {reason}."))
+        tensorflow.install()
         stand_ins.install()
         rehearsal.pretend(*self._jobs[0])
         steps.start(_then_leave(rehearsal.rehearse(self._jobs, self._steps, self._save)))
@@ -93,6 +99,11 @@ def _refuse(reason: str) -> NoReturn:
     os._exit(REFUSED)
 
 
+def _do_here(rank: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
+    """A worker's task, with no worker there."""
+    return _WORKER.submit(function, *args)
+
+
 def _read_all(original: Any, *args: Any, **kwargs: Any) -> None:
     """No other rank is there to read its part of the files."""
     job = world.current()
@@ -104,7 +115,7 @@ def _read_all(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def main(folder: str, *command: str) -> int:
-    _Stage(Path(folder)).install()
+    _Stage(Path(folder)).install([sys.executable, *command])
     try:
         return run.main(argparse.Namespace(words=list(command), module=False))
     finally:

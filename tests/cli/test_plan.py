@@ -88,6 +88,7 @@ def test_a_rehearsal_has_the_bytes_of_eager_and_tf1_steps(tmp_path, monkeypatch)
         assert rehearsal.divided == 1
         assert ("start", 128 * width * 4) in sizes  # the gradient
         assert ("sum", 64 * width * 4 // 2) in sizes  # the gathered output counts half
+        assert ("sum", 64 * 128 * 4 // 2) in sizes  # and so does the batch that rank 0 deals
 
 
 @pytest.mark.parametrize(

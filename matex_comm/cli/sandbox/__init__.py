@@ -19,6 +19,8 @@ from typing import NamedTuple
 from matex_comm.cli.sandbox import confine
 from matex_comm.runtime.errors import MatexError
 
+# All runs order their sets alike, and none opens a window, which would wait to be closed.
+_VARIABLES = {"PYTHONHASHSEED": "1", "MPLBACKEND": "Agg"}
 _GRACE_SECONDS = 10
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP)
 _REFUSALS = [os.strerror(n) for n in (errno.EROFS, errno.EACCES, errno.EOVERFLOW, errno.EXDEV)]
@@ -107,7 +109,7 @@ class Sandbox:
         with self._fresh_folders(), tempfile.TemporaryFile("w+", errors="replace") as errors:
             process = subprocess.Popen(
                 [*self._confine, *launcher, *self._confine, *command],
-                env={**os.environ, "MPLBACKEND": "Agg", **variables},  # a window would wait
+                env={**os.environ, **_VARIABLES, **variables},
                 stdout=subprocess.DEVNULL,
                 stderr=errors,
                 start_new_session=True,

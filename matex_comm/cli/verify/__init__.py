@@ -91,7 +91,7 @@ def _run(
 ) -> Record:
     command = [sys.executable, "-m", __name__, str(box.scratch), name, str(args.steps)]
     command += [os.path.abspath(args.script), *args.arguments]
-    variables = {"PYTHONHASHSEED": "1", "MATEX_ENABLE": str(int(bool(launcher)))}
+    variables = {"MATEX_ENABLE": str(int(bool(launcher)))}
     status, errors = box.run(launcher, command, variables, args.timeout)
     if status:
         raise MatexError(f"Status {status} from the {name} run:\n{errors[-4000:]}")

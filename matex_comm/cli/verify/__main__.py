@@ -43,7 +43,7 @@ def _watch_frameworks(recorder: Recorder) -> None:
 
 
 def main(folder: str, name: str, steps: str, *command: str) -> int:
-    startup.engage()
+    startup.engage([sys.executable, *command])  # only the ranks that run the script go on
     # Two runs of an unseeded script compare only if they are seeded alike.
     random.seed(0)
     patching.when_imported("numpy.random", _seed_numpy)

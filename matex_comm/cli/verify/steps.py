@@ -15,7 +15,7 @@ from matex_comm.cli.verify import measures, results
 from matex_comm.cli.verify.follower import Reading
 from matex_comm.cli.verify.recorder import Call, Recorder
 from matex_comm.runtime import patching
-from matex_comm.tensorflow import arithmetic, consistency, context, private
+from matex_comm.tensorflow import arithmetic, consistency, private
 from matex_comm.tensorflow.calls import tf1
 from matex_comm.tensorflow.graphs import reading
 from matex_comm.tensorflow.partition import rules
@@ -50,7 +50,12 @@ class Steps:
         if module.backend.backend() != "tensorflow":
             return
         keras = private.Keras(module)
-        patching.wrap(keras.Layer, "__call__", functools.partial(self._on_layer, keras))
+        for owner, name in (
+            (keras.Layer, "__call__"),
+            (keras.Functional, "call"),
+            (keras.Sequential, "call"),
+        ):
+            patching.wrap(owner, name, functools.partial(self._on_layer, keras))
         for name in ("fit", "evaluate", "predict"):
             patching.wrap(keras.Model, name, functools.partial(self._on_method, name))
 
@@ -82,8 +87,8 @@ class Steps:
         if not (tf.executing_eagerly() and self._recorder.is_listening()):
             return run()
         inputs = tf.nest.flatten([args, kwargs])
-        learns = layer.trainable_weights if layer.built else False
-        if not (learns or isinstance(layer, keras.Model)) or keras.is_pretending():
+        has_weights = layer.built and layer.weights
+        if not (has_weights or isinstance(layer, keras.Model)) or keras.is_pretending():
             return run()
         if any(isinstance(each, keras.KerasTensor) for each in inputs):
             return run()
@@ -153,7 +158,7 @@ class Steps:
     def _traced(self, gradients: Any, target: Any, sources: Any) -> Any:
         """Mark the graph as one that trains, if these are gradients for variables."""
         found = [g for g in tf.nest.flatten(gradients, expand_composites=True) if g is not None]
-        if context.state.rows or not (found and any(map(_is_variable, tf.nest.flatten(sources)))):
+        if not (found and any(map(_is_variable, tf.nest.flatten(sources)))):
             return gradients
         if tf.compat.v1.executing_eagerly_outside_functions():
             if self._loss is None:

@@ -16,7 +16,7 @@ from matex_comm.forecast.costs import Cost, Kind, totals
 from matex_comm.forecast.model import Cluster, Event, Rehearsal
 from matex_comm.runtime import reports, world
 from matex_comm.runtime.errors import MatexError
-from matex_comm.tensorflow.calls import functions, sessions, shards
+from matex_comm.tensorflow.calls import functions, sessions
 from matex_comm.tensorflow.timing import profile, steps
 
 _WINDOW_SECONDS = 2.0  # after which fewer steps will do
@@ -85,7 +85,6 @@ def _usual(moments: list[float]) -> list[float]:
 def _start_afresh() -> None:
     functions.forget_plans()
     sessions.forget_plans()
-    shards.close()
     watch = steps.current()
     watch.trains.clear()
     watch.anchor = None

@@ -4,28 +4,45 @@ The core, connected to itself alone, runs every collective and records its size.
 get the shapes and the magnitudes of all ranks' together. Their values mean nothing.
 """
 
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from matex_comm.runtime import patching, shards
-from matex_comm.tensorflow import context, ops, partition, xla
+from matex_comm.runtime import patching, world
+from matex_comm.serving import tasks
+from matex_comm.tensorflow import context, partition, xla
+from matex_comm.tensorflow.calls import copies
 from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
+from matex_comm.tensorflow.partition import sourcing
+from matex_comm.tensorflow.timing import steps
+
+_rows: dict[int, int] = {}  # of each whole variable that is in shards, by its mirror's number
 
 
 def install() -> None:
     patching.wrap(partition, "partition", _partition)
     patching.replace(xla, "transport", lambda: None)  # no stand-in fits inside an XLA program
-    patching.replace(shards.Store, "read", _repeated_rows)
-    patching.wrap(ops, "gather", _eager_gather)
+    patching.wrap(copies, "load_shard", _load_shard)
+    patching.wrap(tasks, "submit", _submit)
     patching.wrap(tf.data.Dataset, "__iter__", context.run_solo)  # the model divides the input
 
 
-def _repeated_rows(store: shards.Store, key: int, version: int, total: int) -> np.ndarray:
-    mine = store.own(key, version)
-    return np.resize(mine, (total, *mine.shape[1:]))
+def _load_shard(original: Any, number: int, version: int | None, whole: Any, *rest: Any) -> Any:
+    if number not in _rows:
+        _rows[number] = int(tf.raw_ops.VariableShape(input=whole)[0])
+    return original(number, version, whole, *rest)
+
+
+def _submit(original: Any, rank: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
+    """A worker's shard is as many of rank 0's own rows, and rank 0 has the most."""
+    if function is not copies.rows:
+        return original(rank, function, *args)
+    rows, task = world.rows_of(rank, _rows[args[0]]), Future[Any]()
+    task.set_result(copies.rows(*args)[: rows.stop - rows.start])
+    return task
 
 
 def _partition(original: Any, *args: Any, **kwargs: Any) -> partition.Plan:
@@ -87,17 +104,17 @@ def _update(b: Builder, node: Node, plan: partition.Plan) -> None:
     b.add(node)
 
 
-_STAND_INS = {"MatexSum": _sum, "MatexGather": _gather}
+def _deal(b: Builder, node: Node) -> list[Value]:
+    """Sending the others their rows costs what a sum of half of all rows does. The core counts
+    those as shared, which copies nothing."""
+    if not steps.current().input_is_divided:  # or the rows would lie on the ranks already
+        token, whole = node.inputs[:2]
+        zero, one, two = (b.constant([number]) for number in range(3))
+        rows = b("Slice", b("Shape", whole), zero, one)
+        half = b("StridedSlice", whole, zero, b("FloorDiv", rows, two), one)
+        share = b.node(sourcing.SHARE, token, [half], what=node.attr("what"))
+        share.control, node.control = node.control, [share]
+    return b.add(node).outputs
 
 
-def _eager_gather(original: Any, part: Any, span: Any, *args: Any, **kwargs: Any) -> Any:
-    def repeated(x: Any, want: Any) -> Any:
-        return tf.gather(x, tf.range(want) % tf.shape(x, tf.int64)[0])
-
-    @tf.custom_gradient
-    def gather(x: Any) -> Any:
-        half = repeated(x, tf.maximum(span[1] - span[0], span[2] // 2))
-        whole = repeated(original(half, span, *args, **kwargs), span[2])
-        return whole, lambda dy: ops.scatter(tf.convert_to_tensor(dy), span)
-
-    return gather(part)
+_STAND_INS = {"MatexSum": _sum, "MatexGather": _gather, sourcing.DEAL: _deal}

@@ -3,21 +3,30 @@
 import contextlib
 import os
 import time
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
-from matex_comm.tensorflow import ops
-from matex_comm.tensorflow.partition.rules import draws, reductions
+from matex_comm.serving import orders
 
 keras, layers = tf.keras, tf.keras.layers
 PARALLEL = os.environ["MATEX_ENABLE"] == "1"
 x, y = (np.random.normal(size=(11, width)).astype("float32") for width in (8, 2))
+AS_IF_EVEN = 'lambda site, mean: site.b("Mul", mean, site.b.constant(0.5, mean.dtype))'
 
 
-def planted(owner, name, faulty):
-    return mock.patch.object(owner, name, faulty) if PARALLEL else contextlib.nullcontext()
+@contextlib.contextmanager
+def planted(module, name, faulty):
+    """In the rules of every rank, as each partitions for itself."""
+
+    def on_all_ranks(source):
+        if PARALLEL:
+            preface = f"from matex_comm.tensorflow.partition.rules import {module} as m"
+            orders.everyone(exec, f"{preface}; {source}", {})
+
+    on_all_ranks(f"m.sound, m.{name} = m.{name}, {faulty}")
+    yield
+    on_all_ranks(f"m.{name} = m.sound")
 
 
 def net(*middle, optimizer="adam"):
@@ -27,18 +36,14 @@ def net(*middle, optimizer="adam"):
     return model
 
 
-def as_if_even(site, mean):
-    return site.b("Mul", mean, site.b.constant(0.5, mean.dtype))
-
-
 normalized = net(layers.BatchNormalization())
-with planted(reductions, "_weigh", as_if_even):
+with planted("reductions", "_weigh", AS_IF_EVEN):
     normalized.fit(x, y, epochs=9)  # shares of 5 and 6 rows weigh the same
     normalized.compile("sgd", lambda y, guess: tf.reduce_mean(tf.square(y - guess)))
     normalized.evaluate(x, y)  # the same, in a loss
 
 dropping = net(layers.Dropout(0.3))
-with planted(draws, "advance", lambda b, counter, steps: counter):
+with planted("draws", "advance", "lambda b, counter, steps: counter"):
     tf.function(lambda x: dropping(x, training=True))(x)  # all ranks draw the same numbers
 
 
@@ -53,8 +58,7 @@ slow = net(scaled(1.05 if PARALLEL else 1.0), optimizer=keras.optimizers.SGD(1e-
 slow.fit(x, y, epochs=9)  # a gradient is 5% too large
 
 plain = net()
-with planted(ops, "gather", lambda *args, gather=ops.gather: gather(*args)[::-1]):
-    plain(x)  # eager rows come back in another order
+plain(x[:: -1 if PARALLEL else 1])  # eager rows come back in another order
 
 short = net(layers.Lambda(lambda x: x[: -1 if PARALLEL else None], output_shape=(8,)))
 short.predict(x)  # a row is lost
@@ -83,7 +87,7 @@ def on_the_clock(rows):
 on_the_clock(np.random.default_rng(time.time_ns()).normal(size=(9, 8)).astype("float32"))
 
 v1 = tf.compat.v1
-with tf.Graph().as_default(), v1.Session() as session, planted(reductions, "_weigh", as_if_even):
+with tf.Graph().as_default(), v1.Session() as session, planted("reductions", "_weigh", AS_IF_EVEN):
     rows = v1.placeholder(tf.float32, [None, 8])
     hidden = rows @ v1.get_variable("weights", initializer=y[:8])
     hidden -= tf.reduce_mean(hidden, 0)
