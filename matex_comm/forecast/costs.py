@@ -24,6 +24,9 @@ class Kind(enum.Enum):
     SLOW_RANK = enum.auto()
 
 
+SHARED = (Kind.DIVIDED, Kind.LOADING, Kind.UPDATE)
+
+
 class Place(NamedTuple):
     label: str  # a layer, an op, or some other part of a step
     line: str  # of the script, as "train.py:12"

@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from matex_comm.forecast import model
-from matex_comm.forecast.costs import Kind, Place, milliseconds, totals
+from matex_comm.forecast.costs import SHARED, Place, milliseconds, totals
 from matex_comm.forecast.model import Cluster, Forecast, Rehearsal
 
 _MOST_PARTS, _LEAST_SHARE = 12, 0.01
-_SHARED = (Kind.DIVIDED, Kind.LOADING, Kind.UPDATE)
 
 
 class Part(NamedTuple):
@@ -37,7 +36,7 @@ class Report:
         """The largest, and then all others as one."""
         alone, parallel = self.rehearsals[:2]
         everything = totals(parallel.costs, lambda cost: cost.place)
-        shared = totals((c for c in parallel.costs if c.kind in _SHARED), lambda cost: cost.place)
+        shared = totals((c for c in parallel.costs if c.kind in SHARED), lambda cost: cost.place)
 
         def divided(place: Place) -> float:
             """As a share of one process's time, which has every rank's part in it."""

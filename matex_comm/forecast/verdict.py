@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from matex_comm.forecast.costs import Cost, Kind, Place, milliseconds, totals
+from matex_comm.forecast.costs import SHARED, Cost, Kind, Place, milliseconds, totals
 from matex_comm.runtime.world import World
 
 POOR = 1 / 3  # of a rank's worth: a run is poor if each rank after the first adds less
@@ -37,12 +37,15 @@ _LINK = (
 
 
 def with_waits(costs: Sequence[Cost], waits: Sequence[float], job: World, line: str) -> list[Cost]:
-    """The quickest rank's step, from any rank's costs and the share of its time that each waits.
+    """The quickest rank's step, from rank 0's costs and the share of its time that each waits.
 
     What even the slowest rank waits is the collectives' own time. The rest is that rank's doing.
     """
     step = sum(cost.seconds for cost in costs)
     work = [cost for cost in costs if cost.kind is not Kind.WAIT]
+    if job.served:  # workers also wait out rank 0's undivided work, which has causes of its own
+        undivided = sum(cost.seconds for cost in work if cost.kind not in SHARED) / step
+        waits = [max(wait - undivided, min(wait, waits[0])) for wait in waits]
     scale = step * (1 - max(waits)) / (sum(cost.seconds for cost in work) or 1)
     slowest = job.name(waits.index(min(waits)))
     return [

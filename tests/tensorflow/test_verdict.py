@@ -24,8 +24,8 @@ CAUSES = {
     "predict": ("prepares each call of `predict`", "predict"),
     "tiny": ("too small to be worth dividing", "tiny"),
     "one_row": ("fewer rows than there are ranks", "one_row"),
-    "slow_rank": ("the others wait for rank 0", "tiny"),
     "own_profile": ("the script's own Python runs", "python"),
+    "slow_worker": ("the others wait for rank 1", "tiny"),
     "local_batches": ("the others wait for rank 0", "tiny"),
 }
 HEALTHY = ["healthy", "healthy_with_little_arithmetic"]
@@ -34,14 +34,19 @@ HEALTHY = ["healthy", "healthy_with_little_arithmetic"]
 @pytest.fixture(scope="module")
 def said(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verdict")
-    command = [*launcher(2), sys.executable, PROGRAM, "said.json", *HEALTHY, *CAUSES]
-    errors = run(command, folder, {"TF_CPP_MIN_LOG_LEVEL": "0"}).stderr
-    return json.loads((folder / "said.json").read_text()) | {"errors": errors}
+    found = {"errors": ""}
+    *served, per_rank = *HEALTHY, *CAUSES
+    for cases, batch in ((served, "global"), ([per_rank], "local")):
+        command = [*launcher(2), sys.executable, PROGRAM, "said.json", *cases]
+        env = {"TF_CPP_MIN_LOG_LEVEL": "0", "MATEX_BATCH": batch}
+        found["errors"] += run(command, folder, env).stderr
+        found |= json.loads((folder / "said.json").read_text())
+    return found
 
 
 @pytest.mark.parametrize("case", CAUSES)
 def test_a_poor_run_hears_the_cause_and_the_line(said, case):
-    [notice] = [text for text in said[case] if "DataSet" not in text]
+    [notice] = said[case]
     phrase, mark = CAUSES[case]
     head, *causes = notice.splitlines()
     assert float(re.search(r"about ([\d.]+) times as fast on 2 ranks", head)[1]) <= 1.3
@@ -94,3 +99,11 @@ def test_the_wait_of_the_slowest_rank_is_the_links_and_the_rest_its_own_doing():
         {Kind.DIVIDED: 0.4, Kind.WAIT: 0.2, Kind.SLOW_RANK: 1.4}
     )
     assert costs[-1].place.label == "rank 1 on b"
+
+
+@pytest.mark.parametrize(("wait", "slow"), [(0.6, 0), (0.8, 0.2)])
+def test_a_workers_sleep_through_the_scripts_python_makes_no_slow_rank(wait, slow):
+    job, place = World(size=2, hosts=["a", "a"], served=True), Place("", "")
+    own = [Cost(Kind.DIVIDED, place, 0.4), Cost(Kind.PYTHON, place, 0.6)]
+    *_, last = verdict.with_waits(own, [0, wait], job, "")
+    assert (last.kind, last.seconds) == (Kind.SLOW_RANK, pytest.approx(slow))

@@ -13,6 +13,7 @@ import tensorflow as tf
 from harness import keras, layers
 
 from matex_comm.runtime import log, world
+from matex_comm.serving import orders
 from matex_comm.tensorflow import consistency
 from matex_comm.tensorflow.timing import early, recording, steps
 
@@ -101,7 +102,27 @@ def one_row():
     return lambda: step(x)  # one_row
 
 
-def slow_rank():
+DAWDLE = """
+import time
+from matex_comm.runtime import world
+from matex_comm.tensorflow.calls import worker
+
+def slowly(*args, forward=worker.forward):
+    time.sleep(0.5)
+    forward(*args)
+
+if world.current().rank:
+    worker.forward = slowly
+"""
+
+
+def slow_worker():
+    """It stays slow, so this case comes last."""
+    orders.everyone(exec, DAWDLE, {})
+    return trainer(rows=1024, width=256)
+
+
+def local_batches():
     step = healthy()
 
     def dawdle():
@@ -119,11 +140,6 @@ def healthy():
 
 def healthy_with_little_arithmetic():
     return trainer(rows=1 << 19)
-
-
-def local_batches():
-    world.use_local_batches()
-    return slow_rank()
 
 
 def own_profile():
@@ -151,12 +167,17 @@ def session():
     return lambda: running.run(train)
 
 
+def rank_0s(flag):
+    job = world.current()
+    return flag if job.served else job.numbers(flag, "a case")[0]
+
+
 def main(path, *names):
     early.WATCH_SECONDS, early.PROFILE_SECONDS, said = 0.2, 0.3, {}
     for name in names:
         log.notice = said.setdefault(name, []).append
         step, deadline = globals()[name](), time.monotonic() + 60
-        while world.current().numbers(bool(steps._watch) and time.monotonic() < deadline, name)[0]:
+        while rank_0s(bool(steps._watch) and time.monotonic() < deadline):
             for _ in range(50 if name == "tiny" else 1):
                 step()
         said[name] += ["no verdict"] * bool(steps._watch)
@@ -164,8 +185,9 @@ def main(path, *names):
         steps.stop()
         early.begin()
         consistency._interval, consistency._next_check = 1, 0
-    with open(path, "w") as file:
-        json.dump(said, file)
+    if world.current().rank == 0:
+        with open(path, "w") as file:
+            json.dump(said, file)
 
 
 main(*sys.argv[1:])
