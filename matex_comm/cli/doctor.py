@@ -22,6 +22,7 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from matex_comm import __version__
@@ -120,8 +121,9 @@ def _hook() -> Finding:
                 PROBLEM,
                 "hook",
                 f"{python} does not read matex_comm.pth, so each rank of `python train.py` would "
-                "train alone. PYTHONPATH and pip's --target are not enough: install into that "
-                "Python's environment, or launch `matex run train.py`.",
+                "train alone. Install into that Python's environment; or, where the package is on "
+                f"PYTHONPATH, put {Path(__file__).parents[1] / 'hook'} first there; or launch "
+                "`matex run train.py`.",
             )
     return Finding(OK, "hook", "active: `mpirun python train.py` trains one model")
 

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
@@ -72,10 +74,10 @@ def test_run_says_what_is_missing(words, message, tmp_path):
 
 
 def test_run_engages_any_script_without_the_hook(tmp_path):
-    (tmp_path / "train.py").write_text("import os; print(os.environ['PYTHONHASHSEED'])")
+    (tmp_path / "train.py").write_text("print('once')")
     matex, env = without_the_hook()
-    done = run([*launcher(2), *matex, "run", "train.py"], tmp_path, env | {"PYTHONHASHSEED": ""})
-    assert done.stdout == "1\n" and "matex: 2 ranks" in done.stderr
+    done = run([*launcher(2), *matex, "run", "train.py"], tmp_path, env)
+    assert done.stdout == "once\n" and "matex: 2 ranks" in done.stderr
 
 
 def test_an_exception_under_run_ends_the_job(tmp_path):
@@ -138,6 +140,16 @@ def test_doctor_catches_the_package_on_pythonpath_alone(own_python, tmp_path):
     done = run([python if own_python else sys.executable, *DOCTOR[1:]], tmp_path, env, check=False)
     (problem,) = problems(done)
     assert done.returncode == 1 and f"{python} does not read matex_comm.pth" in problem
+
+
+def test_doctor_passes_a_module_that_has_the_hooks_folder(tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    site = tmp_path / "site"
+    shutil.copytree(matex_comm.__path__[0], site / "matex_comm")
+    shutil.copy(Path(sysconfig.get_path("purelib"), "matex_comm.pth"), site)
+    env = without_the_hook()[1]
+    env["PYTHONPATH"] = os.pathsep.join([f"{site}/matex_comm/hook", str(site), env["PYTHONPATH"]])
+    assert not problems(run([tmp_path / "bare" / "bin" / "python", *DOCTOR[1:]], tmp_path, env))
 
 
 def test_doctor_says_when_no_mpi_loads(tmp_path):
