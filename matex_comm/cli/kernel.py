@@ -43,14 +43,15 @@ def main(args: argparse.Namespace) -> int:
     from jupyter_client.kernelspec import KernelSpecManager
 
     kernel = [sys.executable, "-m", notebooks.KERNEL, "-f", "{connection_file}"]
-    kept = {key: value for key, value in os.environ.items() if key in settings.definitions()}
-    kept |= {"MATEX_MODE": "served", notebooks.OWN_KERNEL: "1"}
+    # In the command, since Open MPI passes no variables on to other hosts.
+    kept = [f"{key}={value}" for key, value in os.environ.items() if key in settings.definitions()]
+    kernel[:0] = ["env", *kept, "MATEX_MODE=served"]
     spec = {
         "argv": [*_launcher(args.launcher), "-n", str(args.ranks), *kernel],
         "display_name": f"Python 3 ({name})",
         "language": "python",
         "interrupt_mode": "message",  # a signal would go to the launcher, and end the job
-        "env": {key: value.replace("$", "$$") for key, value in kept.items()},  # no templates
+        "env": {notebooks.OWN_KERNEL: "1"},
     }
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, name)  # unlike its parent, readable by others once it is copied

@@ -96,6 +96,7 @@ def engage(
         farms.stop_watching()
         return
     session.begin(launch, per_rank, notebooks.join() or farms.arguments(command))
+    notebooks.end_with_server()
 
 
 def _load_session() -> Any:

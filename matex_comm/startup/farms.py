@@ -99,7 +99,9 @@ def _is_library(path: str) -> bool:
     if path.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep):
         return True
     roots = (root for root in sys.path if root and path.startswith(root + os.sep))
-    is_installed = any(glob.glob(os.path.join(glob.escape(root), "*.dist-info")) for root in roots)
+    is_installed = any(
+        r.endswith("-packages") or glob.glob("*.dist-info", root_dir=r) for r in roots
+    )
     return is_installed and all(own.path != path for own in sniff.own_sources(sys.orig_argv))
 
 

@@ -9,6 +9,8 @@ import json
 import os
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +21,7 @@ from matex_comm.startup import farms
 KERNEL = "ipykernel_launcher"
 OWN_KERNEL = "_MATEX_KERNEL"  # marks the kernel that `matex kernel` installs
 _LOAN = "_MATEX_LOAN"  # for the kernel: a pipe on which to accept the rank, and the arguments
+_EXIT_SECONDS = 120
 
 
 def is_heir() -> bool:
@@ -35,6 +38,19 @@ def join() -> list[str] | None:
         os.write(pipe, b".")
         os.close(pipe)
     return arguments
+
+
+def end_with_server() -> None:
+    """A kernel ends when its parent does. That of ours is the launcher, which would live on."""
+    server = f"/proc/{os.environ.get('JPY_PARENT_PID')}"
+
+    def watch() -> None:
+        while os.path.exists(server):
+            time.sleep(1)
+        os._exit(1)
+
+    if os.environ.pop(OWN_KERNEL, None) and os.path.exists(server):
+        threading.Thread(target=watch, name="matex-server", daemon=True).start()
 
 
 def lend_rank(launch: launcher.Launch, on_loan: Callable[[], None]) -> None:
@@ -57,7 +73,17 @@ def lend_rank(launch: launcher.Launch, on_loan: Callable[[], None]) -> None:
     patching.when_imported(
         "jupyter_client.launcher", lambda module: setattr(module, "Popen", loan.start_kernel)
     )
+    patching.when_imported(
+        "jupyter_client.manager",
+        lambda module: patching.wrap(module.KernelManager, "__init__", _allow_a_slow_exit),
+    )
     atexit.register(loan.release_workers)
+
+
+def _allow_a_slow_exit(original: Any, manager: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Jupyter would kill the kernel after seconds, and the launcher then fail a finished job."""
+    original(manager, *args, **kwargs)
+    manager.shutdown_wait_time = max(manager.shutdown_wait_time, _EXIT_SECONDS)
 
 
 class _Loan:

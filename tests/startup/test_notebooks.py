@@ -49,6 +49,34 @@ def test_a_runner_runs_it_once(words, env, tmp_path):
     assert done.stderr.count("matex:") == 1, done.stderr
 
 
+def test_a_kernel_may_be_slow_to_exit(env, tmp_path):
+    write_notebook(tmp_path / "train.ipynb", "import atexit, time; atexit.register(time.sleep, 6)")
+    assert run([*TWO, "jupyter", "execute", "train.ipynb"], tmp_path, env).stdout == ""
+
+
+@pytest.mark.slow
+def test_a_notebook_trains_as_it_does_alone(env, tmp_path):
+    cell = """
+import keras, numpy as np
+from matex_comm import _core
+keras.utils.set_random_seed(0)
+x = np.random.normal(size=(256, 64))
+model = keras.Sequential([keras.layers.Dense(256, "relu"), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+losses = model.fit(x, x[:, :1], epochs=2, verbose=0).history["loss"]
+print([losses, _core.statistics()["collectives"]])
+"""
+    write_notebook(tmp_path / "train.ipynb", cell)
+
+    def outcome(ranks):
+        run([*launcher(ranks), "papermill", "train.ipynb", "trained.ipynb"], tmp_path, env)
+        outputs = nbformat.read(tmp_path / "trained.ipynb", 4).cells[0].outputs
+        return next(json.loads(output.text) for output in outputs if output.get("name") == "stdout")
+
+    (alone, _), (served, collectives) = outcome(0), outcome(2)
+    assert served == pytest.approx(alone, rel=1e-4) and collectives > 16
+
+
 def test_a_second_kernel_runs_without_the_workers(env, tmp_path):
     for name in ("first.ipynb", "second.ipynb"):
         write_notebook(tmp_path / name, CELL)
@@ -160,3 +188,16 @@ while True:
         manager.shutdown_kernel()
     _, alive = psutil.wait_procs(before, timeout=20)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_the_installed_kernel_ends_when_its_server_dies(env, tmp_path):
+    server = """
+import os, jupyter_client.manager
+manager, _ = jupyter_client.manager.start_new_kernel(200, "matex-2")
+print(manager.provisioner.pid, flush=True)
+os._exit(0)
+"""
+    run(["matex", "kernel", "-n", "2"], tmp_path, env)
+    # The shell reaps the server, and the job holds the output open for as long as it lives.
+    done = run(["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", server], tmp_path, env, 100)
+    assert done.stdout.split()[0].isdecimal() and "matex: 2 ranks" in done.stderr
