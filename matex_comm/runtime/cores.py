@@ -11,12 +11,13 @@ from threadpoolctl import ThreadpoolController
 
 from matex_comm.runtime import launcher, log
 
-_INTRA_OP = "TF_NUM_INTRAOP_THREADS"
+_INTRA_OP, _OPEN_MP = "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"
 _OPEN_MPI_COMMANDS = ("mpirun", "mpiexec", "prterun", "orterun")  # as against its daemons
 # Open MPI's options and parameters that choose cores, or name a file that may.
 _CHOOSES_CORES = re.compile(
     r"bind|\bpe(=|-list)|cpu.(set|list)|cpus.per|slot.list|rank_?file|^--?(rf|app|tune|am)$", re.I
 )
+_narrow: tuple[set[int], dict[str, str]] = (set(), {})  # the cores and variables of `narrowed`
 
 
 class Share(NamedTuple):
@@ -38,30 +39,63 @@ def share_of(masks: list[list[int]], rank: int) -> list[int]:
     return mask[len(mask) * place // len(peers) : len(mask) * (place + 1) // len(peers)]
 
 
-@contextlib.contextmanager
-def narrowed() -> Iterator[None]:
-    """Around the making of TensorFlow's thread pools."""
-    yield
-
-
 def take_share(everyone: Any, host: Any, launch: launcher.Launch, runs_script: bool) -> Share:
-    """Bind this process, and size its thread pools. All ranks call this together."""
+    """Bind this process, and size its thread pools. All ranks call this together.
+
+    A served script may use all of the job's cores on its host, as the workers sleep between steps.
+    On its rank, only what starts inside `narrowed` keeps to the share.
+    """
+    global _narrow
     masks, serial = _masks(everyone, host, launch)
     share = share_of(masks, host.rank)
     count = max(len(share), 1)
     # TensorFlow alone takes no notice of OMP_NUM_THREADS, which schedulers set unasked.
     threads = _asked(_INTRA_OP) or count
-    fits = share and max(threads, _asked("OMP_NUM_THREADS")) <= count
+    fits = share and max(threads, _asked(_OPEN_MP)) <= count
+    cores = set(share if fits else masks[host.rank])
+    variables = {_INTRA_OP: str(threads), "TF_NUM_INTEROP_THREADS": str(count)}
+    # NumPy's BLAS may have sized its pool already, for the cores that the launcher gave.
+    pools = ThreadpoolController().lib_controllers
+    if runs_script:
+        _narrow, launched = (cores, variables), len(os.sched_getaffinity(0))
+        _bind(set().union(*masks))
+        is_asked = any(map(_asked, (_OPEN_MP, "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")))
+        for pool in pools:
+            if pool.num_threads == launched and not is_asked:
+                pool.set_num_threads(len(os.sched_getaffinity(0)))
+    else:
+        _bind(cores)
+        for name, value in {**variables, _OPEN_MP: str(threads)}.items():
+            os.environ.setdefault(name, value)
+        for pool in pools:
+            pool.set_num_threads(min(pool.num_threads or 1, _asked(_OPEN_MP) or threads))
+    return Share(count, min(count, threads), not share, serial)
+
+
+@contextlib.contextmanager
+def narrowed() -> Iterator[None]:
+    """The thread pools that TensorFlow starts in here are sized and bound to this rank's share.
+
+    It does something only for a served script, since any other rank is bound as a whole.
+    """
+    cores, variables = _narrow
+    before, unset = os.sched_getaffinity(0), variables.keys() - os.environ.keys()
+    try:
+        os.environ.update({name: variables[name] for name in unset})
+        if cores & before:  # the script may have chosen other cores for itself
+            os.sched_setaffinity(0, cores & before)
+        yield
+    finally:
+        if cores & before:
+            os.sched_setaffinity(0, before)
+        for name in unset:
+            os.environ.pop(name, None)
+
+
+def _bind(cores: set[int]) -> None:
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):  # a thread may have ended since the listing
-            os.sched_setaffinity(int(thread), share if fits else masks[host.rank])
-    os.environ.setdefault(_INTRA_OP, str(threads))
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
-    os.environ.setdefault("TF_NUM_INTEROP_THREADS", str(count))
-    # NumPy's BLAS may have sized its pool for the whole host, and would thrash on a share of it.
-    for pool in ThreadpoolController().lib_controllers:
-        pool.set_num_threads(min(pool.num_threads or 1, _asked("OMP_NUM_THREADS") or threads))
-    return Share(count, min(count, threads), not share, serial)
+            os.sched_setaffinity(int(thread), cores)
 
 
 def wake_without_preempting() -> None:

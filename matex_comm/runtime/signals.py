@@ -1,9 +1,6 @@
-"""Runs the script's signal handlers at the same point on every rank.
+"""What a rank does on the signals that a launcher passes on to all ranks."""
 
-A signal reaches the ranks at different steps, and a handler that saves or stops would put them out
-of step. So a rank puts its signal off, and the next collective raises it on all of them.
-"""
-
+import contextlib
 import math
 import os
 import signal
@@ -19,7 +16,22 @@ _SHARED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.
 _PATIENCE = 2.0  # seconds: with no collective by then, nothing is training, and the handler runs
 
 
+def set_up(is_worker: bool) -> None:
+    """A worker ignores them, as it ends when the script does. A script gets back those that MPI's
+    libraries have taken behind Python's back: UCX takes SIGHUP, and MPICH SIGUSR1."""
+    for number in _SHARED:
+        handler = signal.SIG_IGN if is_worker else signal.getsignal(number)
+        with contextlib.suppress(ValueError, TypeError):  # not the main thread, or not Python's
+            signal.signal(number, handler)
+
+
 class Relay:
+    """In per-rank mode, runs the script's handlers at the same point on every rank.
+
+    A signal reaches the ranks at different steps, and a handler that saves or stops would put them
+    out of step. So a rank puts its signal off, and the next collective raises it on all of them.
+    """
+
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
         self._handled: dict[int, float] = {}

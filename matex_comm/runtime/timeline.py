@@ -12,7 +12,6 @@ from matex_comm.runtime.errors import MatexError
 from matex_comm.runtime.world import World
 
 _EVENT_LIMIT = 1_000_000
-_open = open  # the trace is ours, and takes no part in the script's file handling
 
 
 class _Event(NamedTuple):
@@ -70,7 +69,7 @@ class Timeline:
                 for track, n in tracks.items()
             ]
             trace += [_slice(rank, tracks[event.track], event) for event in events]
-        with _open(self._path, "w") as file:
+        with open(self._path, "w") as file:
             json.dump({"traceEvents": trace}, file)
 
 

@@ -134,6 +134,13 @@ def waited() -> list[int]:
     return _desk.waited
 
 
+def is_free(seconds: float) -> bool:
+    """Whether no other thread has the turn, or gives it up within this time."""
+    if free := _desk.lock.acquire(timeout=seconds):
+        _desk.lock.release()
+    return free
+
+
 def dismiss() -> None:
     """On rank 0: end `obey` on the workers. From now on all work runs on this rank alone."""
     with interrupts.deferred(), _desk.lock:

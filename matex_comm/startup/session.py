@@ -43,6 +43,7 @@ class Session:
         self._claims: Claims | None = None
         if ranks.served:
             tasks.connect(self.link.control.Dup())
+            watchdog.task_wait, self._ending.is_free = tasks.longest_wait, orders.is_free
             self._ending.first_steps += (
                 [tasks.close] if ranks.rank else [orders.dismiss, tasks.close]
             )

@@ -1,6 +1,7 @@
 """Kills, stops or delays a random rank at a random moment, many times. Not part of the test suite.
 
 Each trial must end in the right result, or in a failing status and a message that names the rank.
+A served script is never stopped for good: that is no fault, as a debugger does the same.
 """
 
 import argparse
@@ -23,6 +24,7 @@ SETTINGS = {"MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "4"}
 
 class Trial(NamedTuple):
     number: int
+    mode: str
     fault: str
     hosts: str
     victim: int
@@ -33,11 +35,13 @@ class Trial(NamedTuple):
     def draw(cls, seed, number):
         draws = random.Random(f"{seed} {number}")
         hosts = draws.choice(["a,a", "a,b", "a,a,a", "a,a,b", "a,a,b,b"])
+        mode, fault = draws.choice(["served", "per_rank"]), draws.choice(["kill", "stop", "delay"])
         return cls(
             number,
-            draws.choice(["kill", "stop", "delay"]),
+            mode,
+            fault,
             hosts,
-            draws.randrange(hosts.count(",") + 1),
+            draws.randrange((mode, fault) == ("served", "stop"), hosts.count(",") + 1),
             draws.uniform(0, 1.15 * STEPS * PAUSE),
             draws.uniform(0.01, 1.5),
         )
@@ -75,7 +79,8 @@ def attempt(trial):
     with tempfile.TemporaryDirectory() as folder:
         env = {**SETTINGS, "_MATEX_HOSTS": trial.hosts}
         ranks = trial.hosts.count(",") + 1
-        job = Job(Path(folder), "faults_plain.py", "target", STEPS, PAUSE, ranks=ranks, env=env)
+        program = f"faults_{trial.mode}.py"
+        job = Job(Path(folder), program, "target", STEPS, PAUSE, ranks=ranks, env=env)
         result = None
         try:
             job.wait_for("ready")
@@ -101,9 +106,9 @@ def main():
     tally = collections.defaultdict(list)
     with ThreadPoolExecutor(options.at_once) as pool:
         for trial, (outcome, seconds) in zip(trials, pool.map(attempt, trials)):
-            tally[trial.fault, outcome].append(seconds)
+            tally[f"{trial.mode} {trial.fault}", outcome].append(seconds)
     for (fault, outcome), times in sorted(tally.items()):
-        print(f"{fault:<6}{len(times):>4}  {outcome}, within {max(times):.1f} s")
+        print(f"{fault:<15}{len(times):>4}  {outcome}, within {max(times):.1f} s")
     return any(outcome == "FAILED" for _, outcome in tally)
 
 

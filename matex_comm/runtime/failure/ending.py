@@ -1,9 +1,13 @@
-"""How a rank ends: together with the others, or by ending the whole job with one message."""
+"""How a rank ends: together with the others, or by ending the whole job with one message.
+
+A served script's exceptions and status are its own. Whatever they are, the workers leave in order.
+"""
 
 import atexit
 import ctypes
 import dis
 import faulthandler
+import io
 import os
 import sys
 import threading
@@ -13,10 +17,9 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-from matex_comm.runtime import launcher, log, patching, reports, settings
+from matex_comm.runtime import launcher, log, patching, reports, settings, signals
 from matex_comm.runtime.connection import Connection, load_mpi
 from matex_comm.runtime.errors import MatexError
-from matex_comm.runtime.failure import crashes
 from matex_comm.runtime.failure.sentinel import Sentinel
 from matex_comm.runtime.failure.watchdog import Watchdog, grace_seconds
 
@@ -41,30 +44,24 @@ class Ending:
     def __init__(self, connection: Connection, sentinel: Sentinel, watchdog: Watchdog) -> None:
         self._connection, self._sentinel, self._watchdog = connection, sentinel, watchdog
         self._world, self._pid = connection.world, os.getpid()
+        self._is_served_script = self._world.served and self._world.rank == 0
         self._script: FrameType | None = None  # the outermost frame, once `sys.exit` is called
         self._over = False
+        # Whether the step that another thread may be in ends within so many seconds.
+        self.is_free: Callable[[float], bool] = lambda _: True
         self.first_steps: list[Callable[[], None]] = []  # run before the ranks meet for the end
         self.steps: list[Callable[[], None]] = []  # run by all ranks at a clean end
         os.environ.pop(_FINALIZE_OPTION, None)  # it has been read, and is not for children
-        if self._world.rank:
-            faulthandler.disable()  # it goes first, and then calls the handlers that it found
-            crashes.hold(watchdog.let_rank_0_finish)
-        faulthandler.enable(2)
-        atexit.register(self._farewell)  # registered before the script's own, so run after them
-        if not self._world.served or self._world.rank:
+        signals.set_up(self._world.is_worker)
+        faulthandler.enable(2, all_threads=not self._world.is_worker)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # the launcher may kill us at any time
+        atexit.register(self._at_exit)  # registered before the script's own, so run after them
+        if not self._is_served_script:
             patching.wrap(sys, "excepthook", self._on_exception)
             patching.wrap(sys, "exit", self._on_exit)
+        # To a launcher, a rank that exits without finalizing MPI has failed, even with status 0.
         patching.wrap(os, "_exit", self._on_hard_exit)
-
-    def withdraw(self) -> None:
-        """Stop watching, and leave the process to the script."""
-        self._stop_watching()
-        self._sentinel.dismiss()
-
-    def _stop_watching(self) -> None:
-        self._over = True
-        self._watchdog.stop()
-        self._connection.close()
 
     def _is_ours(self) -> bool:
         return os.getpid() == self._pid and not self._over
@@ -88,9 +85,7 @@ class Ending:
         # Python now flushes files and runs exit handlers, as it would alone; then MPI aborts.
         atexit.unregister(_finalize)
         load_mpi()._set_abort_status(130 if isinstance(error, KeyboardInterrupt) else 1)
-        # Only what rank 0 writes is kept, unless the script knows its rank.
-        writes = self._world.rank == 0 or not self._world.served
-        _exit_within(grace_seconds() if writes else _EXIT_SECONDS)
+        _exit_within(grace_seconds())
 
     def _on_exit(self, original: Any, status: object = None) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -100,6 +95,9 @@ class Ending:
 
     def _on_hard_exit(self, original: Any, status: int) -> None:
         if self._is_ours():
+            in_main = threading.current_thread() is threading.main_thread()
+            if self._is_served_script and not (in_main and self.is_free(0)):
+                self._watchdog.abort(status)
             self._watchdog.status, self._script = _describe(status), None
             self._farewell()
             _finalize(self._pid)
@@ -108,33 +106,50 @@ class Ending:
             ctypes.PyDLL(None).exit(status)
         original(status)
 
+    def _at_exit(self) -> None:
+        if self._is_ours():
+            if not self.is_free(grace_seconds()):
+                self._watchdog.end_job(
+                    "The script has ended, but a daemon thread is stuck inside a step, so the "
+                    "workers cannot leave in order. End that thread's call before the script ends."
+                )
+            self._farewell()
+        elif os.getpid() == self._pid and self._watchdog.ending.is_set():
+            self._watchdog.stop()
+            _exit_within(_EXIT_SECONDS)  # TensorFlow may wait for ever for a thread
+            sys.stderr.flush()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a line of its own
+
     def _farewell(self) -> None:
-        if not self._is_ours():
-            if os.getpid() == self._pid and self._watchdog.ending.is_set():
-                self._watchdog.stop()
-                self._sentinel.remove_scratch()
-                _exit_within(_EXIT_SECONDS)  # TensorFlow may wait for ever for a thread
-                sys.stderr.flush()
-                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a line of its own
-            return
         if self._script and _has_returned(self._script):
             self._watchdog.status = ""  # the script caught its SystemExit
+        if self._world.is_worker:  # the script has ended, and no longer watches it
+            self._limit_the_exit()
         try:
             for step in self.first_steps:
                 step()
             statuses = self._world.allgather(self._watchdog.status, reports.THE_END)
             for step in self.steps:
                 step()
-            self._report_statuses([status or "status 0" for status in statuses])
+            if not self._world.served:
+                self._report_statuses([status or "status 0" for status in statuses])
             self._world.numbers(0, reports.THE_END)
         except BaseException:
             self._watchdog.end_job(
                 f"{self._world.name()} failed at its end.\n{traceback.format_exc()}"
             )
-        limit = settings.current().stall_abort
-        self._sentinel.expect_exit(limit and max(limit, _LEAST_EXIT_SECONDS))
-        self._stop_watching()
-        self._sentinel.remove_scratch()
+        if not self._world.served:
+            self._limit_the_exit()
+        self._over = True
+        self._sentinel.dismiss()
+        self._watchdog.leave()
+        self._connection.close()
+        if self._is_served_script:
+            _finalize(self._pid)  # the workers need not wait for what the script has left to do
+
+    def _limit_the_exit(self) -> None:
+        if limit := settings.current().stall_abort:
+            self._sentinel.kill_after(max(limit, _LEAST_EXIT_SECONDS))
 
     def _report_statuses(self, statuses: list[str]) -> None:
         odd = next((r for r, status in enumerate(statuses) if status != statuses[0]), None)

@@ -5,7 +5,6 @@ import gc
 import io
 import math
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -13,13 +12,17 @@ from typing import Any, NoReturn
 
 from matex_comm import _core
 from matex_comm.runtime import log, reports, settings
-from matex_comm.runtime.connection import Connection, load_mpi
+from matex_comm.runtime.connection import Connection
+from matex_comm.runtime.failure.lifelines import Lifelines
 from matex_comm.runtime.failure.sentinel import Sentinel
-from matex_comm.runtime.reports import Whereabouts
+from matex_comm.runtime.reports import Wait, Whereabouts
 
 _TICK, _ANSWER_SECONDS, _TAG = 0.1, 2.0, 1
 _BLOCKED_SECONDS = 0.3  # a rank that has waited this long for one that has failed goes no further
 _SUSPENDED_SECONDS = 2.0  # a tick this late means that the process was not running
+_LAUNCHER_SECONDS = 3.0  # in which most launchers end a job that has lost a rank
+_OUTPUT_SECONDS = 0.3  # in which a launcher passes a rank's output on
+_exit = os._exit  # before it is wrapped
 
 
 def grace_seconds() -> float:
@@ -29,14 +32,16 @@ def grace_seconds() -> float:
 
 class Watchdog:
     def __init__(self, connection: Connection, sentinel: Sentinel) -> None:
+        """All ranks call this together."""
         self.world, self._control, self._sentinel = connection.world, connection.control, sentinel
+        self._lifelines = Lifelines(connection)
         self.chores: list[Callable[[], None]] = [sentinel.trim]  # run on every tick
-        self.positions: dict[int, int] = {}  # collectives entered, as other ranks last told us
+        # The seconds for which the script has waited for a task, and the worker that has it.
+        self.task_wait: Callable[[], tuple[float, int]] = lambda: (0.0, 0)
         self.ending = threading.Event()  # some rank has taken on the last word
-        self._failed = False
         self.status = ""  # what the script has passed to `sys.exit` or its kin, if a failure
         # Lower ranks speak first, and the others then keep quiet.
-        self.deference = 0.5 * math.log2(self.world.rank + 1)
+        self._deference = 0.5 * math.log2(self.world.rank + 1)
         self._answers: dict[int, Whereabouts] = {}
         self._sends: list[Any] = []
         self._sending = threading.Lock()
@@ -50,53 +55,46 @@ class Watchdog:
         self._stop.set()
         self._thread.join()
 
-    def tell(self, ranks: Iterable[int], kind: str, value: Any = None) -> None:
-        message = (self.world.rank, kind, value)
-        with self._sending:
-            self._sends = [request for request in self._sends if not request.Test()]
-            for rank in ranks:
-                if rank != self.world.rank:
-                    self._sends.append(self._control.isend(message, rank, _TAG))
-
-    @property
-    def has_failed(self) -> bool:
-        return self._failed or self.ending.is_set()
-
-    def let_rank_0_finish(self) -> None:
-        """Wait until rank 0, which is behind, has failed too or can go no further by itself."""
-        self._failed = True
-        if self.world.rank == 0 or self._stop.is_set():
-            return
-        self.tell([0], "position", sys.maxsize)  # this rank takes no more turns
-        deadline = time.monotonic() + grace_seconds()
-        while time.monotonic() < deadline:
-            self._answers.pop(0, None)
-            self.tell([0], "flush")
-            while 0 not in self._answers and time.monotonic() < deadline:
-                if self.ending.wait(_TICK / 2):
-                    return
-            if (answer := self._answers.get(0)) and answer.waited > _BLOCKED_SECONDS:
-                return
+    def leave(self) -> None:
+        """Stop, and let the other hosts know that this rank's exit is no death."""
+        self.stop()
+        self._lifelines.leave()
 
     def yield_to_lower_ranks(self) -> bool:
-        """After an exception, which most often all ranks share: whether another has reported it."""
-        self.let_rank_0_finish()
-        return self.ending.wait(self.deference)
+        """After an exception, which most often all ranks share: whether another has reported it.
+
+        Rank 0 may be behind, as it saves, so it gets the time to fail too or to come to a stop.
+        """
+        deadline = time.monotonic() + grace_seconds()
+        while self.world.rank and time.monotonic() < deadline and not self.ending.wait(_TICK):
+            if (answer := self._inquire([0]).get(0)) and answer.waited > _BLOCKED_SECONDS:
+                break
+        return self.ending.wait(self._deference)
 
     def take_last_word(self, text: str) -> None:
-        self.ending.set()
-        self._sentinel.hush()
-        self.tell(range(self.world.size), "ending")
+        self._announce_the_end()
         log.error(text)
-        time.sleep(3 * _TICK)  # for the launcher to pass the text on, and the others to hear
+        time.sleep(_OUTPUT_SECONDS)
+        self._inquire()  # a rank that answers has written out its buffers
 
     def end_job(self, text: str) -> NoReturn:
         self.take_last_word(text)
         _flush_files()
-        self._sentinel.remove_scratch()
+        self.abort(1)
+
+    def abort(self, status: int) -> NoReturn:
+        self._announce_the_end()
+        time.sleep(_OUTPUT_SECONDS)
+        self._sentinel.dismiss()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a line of its own
-        self._control.Abort(1)
-        raise SystemExit(1)
+        self._control.Abort(status)
+        _exit(status)
+
+    def _announce_the_end(self) -> None:
+        if not self.ending.is_set():
+            self.ending.set()
+            self._sentinel.hush()
+            self._tell(range(self.world.size), "ending")
 
     def _run(self) -> None:
         ticked = time.monotonic()
@@ -104,6 +102,9 @@ class Watchdog:
             if time.monotonic() - ticked > _SUSPENDED_SECONDS:
                 self._excused = time.monotonic()  # a scheduler may suspend a whole job for hours
             try:
+                for dead in (self._sentinel.first_death(), self._lifelines.first_death()):
+                    if dead is not None:
+                        self._follow(dead, is_witness=True)
                 self._since_busy()
                 self._listen()
                 for chore in self.chores:
@@ -114,28 +115,47 @@ class Watchdog:
                 self.end_job(f"The watchdog of {self.world.name()} failed: {error!r}")
             ticked = time.monotonic()
 
+    def _tell(self, ranks: Iterable[int], kind: str, value: Any = None) -> None:
+        message = (self.world.rank, kind, value)
+        with self._sending:
+            self._sends = [request for request in self._sends if not request.Test()]
+            for rank in ranks:
+                if rank != self.world.rank:
+                    self._sends.append(self._control.isend(message, rank, _TAG))
+
     def _listen(self) -> None:
         while message := self._control.improbe(tag=_TAG):
             rank, kind, value = message.recv()
             if kind == "ending":
                 self._sentinel.hush()
                 self.ending.set()
-                if self._failed or _core.watched()[0]:
-                    _flush_files()
-            elif kind == "flush":
-                whereabouts = self._whereabouts()
-                if whereabouts.waited > _BLOCKED_SECONDS:
-                    _flush_files()
-                self.tell([rank], "where", whereabouts)
+                _flush_files()
+            elif kind == "died":
+                self._follow(value, is_witness=False)
             elif kind == "where?":
                 self._last_inquiry = time.monotonic()
-                self.tell([rank], "where", self._whereabouts())
-            elif kind == "where":
+                self._tell([rank], "where", self._whereabouts())
+            else:
                 self._answers[rank] = value
-            elif kind == "position?":
-                self.tell([rank], "position", _core.position())
-            elif kind == "position":
-                self.positions[rank] = max(value, self.positions.get(rank, 0))
+
+    def _follow(self, dead: int, is_witness: bool) -> NoReturn:
+        """Write out all buffers, and exit unless the launcher ends the job first."""
+        living = [rank for rank in range(self.world.size) if rank != dead]
+        is_news = not self.ending.is_set()
+        self.ending.set()
+        if self.world.hosts[dead] != self.world.hosts[self.world.rank]:
+            self._sentinel.hush()  # on its own host, the dead rank's sentinel has the word
+        deadline = time.monotonic() + _LAUNCHER_SECONDS
+        _flush_files()
+        while time.monotonic() < deadline:
+            with contextlib.suppress(Exception):  # MPI may have failed with the rank
+                self._tell(living if is_witness else (), "died", dead)
+            is_witness = False
+            time.sleep(_TICK)
+        if is_news and self.world.rank == living[0]:
+            log.error(f"{self.world.name(dead)} has died, and the launcher has not ended the job.")
+        _flush_files()
+        _exit(0 if self.world.served and dead == 0 else 1)  # the script's own status stands
 
     def _since_busy(self) -> float:
         """Patience that is itself waiting for other ranks excuses nothing."""
@@ -145,95 +165,89 @@ class Watchdog:
         return now - self._last_busy
 
     def _whereabouts(self) -> Whereabouts:
-        return Whereabouts.here(self._since_busy(), self._sentinel.last_line(), self.status)
+        return Whereabouts.here(
+            self.world, self._since_busy(), self._sentinel.last_line(), self.status
+        )
 
-    def _inquire(self) -> dict[int, Whereabouts]:
+    def _inquire(self, ranks: Iterable[int] = ()) -> dict[int, Whereabouts]:
+        """The answers that come in time, from these ranks or else from all."""
+        asked = set(ranks or range(self.world.size))
         self._answers = {self.world.rank: self._whereabouts()}
         self._last_inquiry = time.monotonic()
-        self.tell(range(self.world.size), "where?")
+        self._tell(asked, "where?")
         deadline = time.monotonic() + _ANSWER_SECONDS
-        while len(self._answers) < self.world.size and time.monotonic() < deadline:
+        while not asked <= set(self._answers) and time.monotonic() < deadline:
             time.sleep(_TICK / 10)
             self._listen()
-        return self._answers
+        return dict(self._answers)
+
+    def _wait(self) -> Wait:
+        """The longest that this rank is in."""
+        (waited, what, _, _), (seconds, worker) = _core.watched(), self.task_wait()
+        return Wait(seconds, "a task", worker) if seconds > waited else Wait(waited, what)
 
     def _look(self) -> None:
-        waited, what, fault, code = _core.watched()
+        _, what, fault, code = _core.watched()
         if fault:
             self._report_fault(what, fault, code)
-        elif waited and not self.world.is_worker:
-            if self.status and what == reports.THE_END:
-                self._report_exit(waited)
-            else:
-                self._report_stall(what, waited)
+        elif self.world.is_worker or not (wait := self._wait()).seconds:
+            return  # a worker waits for the script, which may take any time
+        elif self.status and wait.what == reports.THE_END:
+            self._report_exit(wait.seconds)
+        else:
+            self._report_stall(wait)
 
     def _report_fault(self, what: str, fault: str, code: int) -> None:
         if self._fault_seen < 0:
             self._fault_seen = time.monotonic()
-        if time.monotonic() - self._fault_seen < 2 * self.deference:
+        if time.monotonic() - self._fault_seen < 2 * self._deference:
             return
         if fault == "mismatch":
             text = reports.mismatch(self.world, self._inquire())
-        elif fault == "memory":
-            text = (
-                f"{self.world.name()} could not allocate {code} bytes at {what}. Ask for more "
-                "memory, raise ulimit -v, or run fewer ranks on each host."
-            )
-        elif fault == "gpu":
-            text = (
-                f"CUDA or NCCL gave error {code} on {self.world.name()} at {what}. Run "
-                "`matex doctor` under the same launcher, with NCCL_DEBUG=WARN."
-            )
-        elif fault == "moved":
-            text = (
-                f"XLA moved a buffer that a collective was using on {self.world.name()}. Turn "
-                "jit_compile off, and report it."
-            )
         else:
-            text = (
-                f"MPI failed on {self.world.name()} at {what}: "
-                f"{load_mpi().Get_error_string(code)}\nAnother rank or the network may have failed."
-            )
+            text = reports.fault(self.world, what, fault, code)
         if not self.ending.is_set():
             self.end_job(text)
 
     def _report_exit(self, waited: float) -> None:
         since_inquiry = time.monotonic() - self._last_inquiry
-        if min(waited, since_inquiry) < grace_seconds() + self.deference:
+        if min(waited, since_inquiry) < grace_seconds() + self._deference:
             return
         answers = self._inquire()
         following = all(a.status or a.waiting_at or a.is_busy for a in answers.values())
         if not following and _core.watched()[0] >= waited and not self.ending.is_set():
             self.end_job(reports.early_exit(self.world, self.world.rank, answers))
 
-    def _report_stall(self, what: str, waited: float) -> None:
+    def _report_stall(self, wait: Wait) -> None:
         warn = settings.current().stall_warn or math.inf
         abort = settings.current().stall_abort or math.inf
-        since_inquiry = time.monotonic() - self._last_inquiry
-        overdue = min(waited, time.monotonic() - self._excused) - self.deference
-        warning = overdue > warn and since_inquiry > max(warn, overdue / 2) + self.deference
-        if not warning and not (
-            overdue > abort and since_inquiry > _ANSWER_SECONDS + self.deference
-        ):
+        since_inquiry = time.monotonic() - self._last_inquiry - self._deference
+        overdue = min(wait.seconds, time.monotonic() - self._excused) - self._deference
+        warning = overdue > warn and since_inquiry > max(warn, overdue / 2)
+        if not warning and not (overdue > abort and since_inquiry > _ANSWER_SECONDS):
             return
         answers = self._inquire()
-        if _core.watched()[0] < waited or self.ending.is_set():
+        if self._wait().seconds < wait.seconds or self.ending.is_set():
             return
         complete = len(answers) == self.world.size
-        own_work = what == reports.THE_END and not self.world.served and complete
-        quiet = 0.0 if own_work else min(answer.since_busy for answer in answers.values())
+        if self.world.served and not complete:
+            quiet = math.inf  # the script's patience is for workers that are at work
+        elif wait.what == reports.THE_END and not self.world.served and complete:
+            quiet = 0.0  # a rank may have work of its own after the last step
+        else:
+            quiet = min(answer.since_busy for answer in answers.values())
         self._excused = max(self._excused, time.monotonic() - quiet)
         overdue = min(overdue, quiet)
         if overdue <= min(warn, abort):
             return
-        text = reports.stall(self.world, answers, what, waited)
+        text = reports.stall(self.world, answers, wait)
         if overdue > abort:
             self.end_job(f"{text}Ending the job: MATEX_STALL_ABORT is {abort:g} s.")
         log.error(text)
 
 
 def _flush_files() -> None:
-    """Write out the buffers of a script that is blocked, and so will never close its files."""
+    """Write out the buffers of a script that will never close its files."""
     buffered = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     for stream in [each for each in gc.get_objects() if type(each) in buffered]:
         with contextlib.suppress(OSError, ValueError):

@@ -1,23 +1,36 @@
 """The outside of a job that goes wrong: starts it, finds its ranks, and sees what it leaves."""
 
 import contextlib
+import os
 import sys
 import time
 from pathlib import Path
 
 import psutil
-from launch import finish, launcher, start
+from launch import ENVIRONMENT, finish, launcher, start
+
+PROGRAMS = Path(__file__).parent
+IS_MPICH = Path(launcher(1)[0]).with_name("mpichversion").exists()
+PER_RANK = {"MATEX_FILES": "all"}
+TWO_HOSTS = {"_MATEX_HOSTS": "a,b"}
+# Workers find the functions of an order by their modules' names.
+ON_THE_PATH = {"PYTHONPATH": f"{PROGRAMS}{os.pathsep}{ENVIRONMENT['PYTHONPATH']}"}
 
 
 class Job:
-    """Runs in `folder`, with a TMPDIR of its own there."""
+    """Runs in `folder`, with a TMPDIR of its own there.
 
-    def __init__(self, folder, program, *arguments, ranks=2, env=None, prefix=()):
+    The words of `before` precede the launcher's, and those of `prefix` follow them.
+    """
+
+    def __init__(self, folder, program, *arguments, ranks=2, env=None, before=(), prefix=()):
         self.folder, self.scratch = folder, folder / "scratch"
         self.scratch.mkdir(parents=True, exist_ok=True)
-        script = Path(__file__).with_name(program)
-        command = [*launcher(ranks), *prefix, sys.executable, script, *arguments]
-        self.process = start(command, folder, {"TMPDIR": str(self.scratch), **(env or {})})
+        script = [sys.executable, PROGRAMS / program, *arguments]
+        own = {"TMPDIR": str(self.scratch), "PYTHONUNBUFFERED": "", **ON_THE_PATH}
+        self.process = start(
+            [*before, *launcher(ranks), *prefix, *script], folder, own | (env or {})
+        )
 
     def wait_for(self, name, timeout=180):
         deadline = time.monotonic() + timeout
@@ -30,7 +43,8 @@ class Job:
         for process in psutil.Process(self.process.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 known = process.environ()
-                if known.get("PMI_RANK", known.get("OMPI_COMM_WORLD_RANK")) == str(number):
+                rank = known.get("PMI_RANK", known.get("OMPI_COMM_WORLD_RANK"))
+                if rank == str(number) and process.name().startswith("python"):
                     return process
         raise psutil.NoSuchProcess(self.process.pid, msg=f"no rank {number}")
 
@@ -64,3 +78,9 @@ def only_report(result):
     assert result.returncode != 0, result.stderr
     assert len(reports(result)) == 1, result.stderr
     return reports(result)[0]
+
+
+def succeeded(result, output):
+    """Our messages in a job that printed this, and ended well."""
+    assert (result.returncode, result.stdout.strip()) == (0, output), result.stderr
+    return reports(result)

@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import resource
 import signal
 import sys
 import time
 
 import numpy as np
+import psutil
 
 from matex_comm.runtime import world
 from matex_comm.runtime.arrays import Reduction
@@ -41,7 +43,32 @@ def fail(how):
         os._exit(3)
     elif how == "segfault":
         ctypes.string_at(0)
+    elif how == "memory":
+        large = np.empty(1 << 28, "f")
+        limit = psutil.Process().memory_info().vms + (1 << 28)
+        resource.setrlimit(resource.RLIMIT_AS, [limit, limit])
+        Reduction([large], slot=1).wait()
     elif how == "stuck":
         time.sleep(600)  # stuck here
     else:
         os.kill(os.getpid(), signal.Signals[how])
+
+
+def fail_in_a_step(how, rank):
+    steps(3)
+    bucket = Reduction([np.ones(1 << 18)])
+    if RANKS.rank == int(rank):
+        fail(how)
+    bucket.wait()
+    steps(3)
+
+
+def slow_step(rank, seconds):
+    time.sleep(float(seconds) * (RANKS.rank == rank))
+    return steps(3)
+
+
+def known_work(seconds):
+    with RANKS.patience():
+        time.sleep(seconds * RANKS.rank)
+    return steps(3)

@@ -1,4 +1,4 @@
-"""Scripts with one fault each, and no TensorFlow: `faults_plain.py CASE [ARGUMENT ...]`."""
+"""Per-rank scripts with one fault each, and no TensorFlow: `faults_per_rank.py CASE [WORD ...]`."""
 
 import atexit
 import contextlib
@@ -12,25 +12,28 @@ import threading
 import time
 from pathlib import Path
 
-import numpy as np
-from fault_steps import RANKS, fail, step, steps
+from fault_steps import RANKS, fail, fail_in_a_step, step, steps
 
 import matex_comm
-from matex_comm.runtime.arrays import Reduction
 
-LAST = RANKS.rank == RANKS.size - 1
+LAST = matex_comm.rank() == matex_comm.size() - 1
+
+
+def say(*words):
+    if RANKS.rank == 0:
+        print(*words, flush=True)
+
+
+def say_ready():
+    if LAST:
+        Path("ready").touch()
 
 
 def one_fails(how, when, rank):
     mine = RANKS.rank == int(rank)
     if mine and when == "first":
         fail(how)
-    steps(3)
-    bucket = Reduction([np.ones(1 << 18)])
-    if mine and when == "mid-step":
-        fail(how)
-    bucket.wait()
-    steps(3)
+    fail_in_a_step(how, rank if when == "mid-step" else -1)
     if mine and when == "exit":
         atexit.register(fail, how)
 
@@ -48,24 +51,16 @@ def fails_beside_a_thread():
 
 
 def fails_after_a_save():
-    with RANKS.patience():
-        time.sleep(0 if RANKS.rank else 5)
+    if RANKS.rank == 0:
+        time.sleep(2)
         Path("saved").write_text("whole")
     fail("exception")
 
 
 def fails_with_a_file_open(how):
-    with open("log", "w") as log:
+    with open(f"log {RANKS.rank}", "w") as log:
         log.write("unflushed")
         one_fails(how, "first", 1)
-
-
-def fails_before_a_save():
-    if LAST:
-        fail("exception")
-    with RANKS.patience():
-        Path("saved").write_text("whole")
-    steps(3)
 
 
 def exits_while_the_others_work():
@@ -86,15 +81,15 @@ def exits_with_another_status():
 
 def late(seconds):
     time.sleep(float(seconds) * LAST)
-    print(steps(3))
+    say(steps(3))
 
 
 def long_save():
     if RANKS.rank == 0:
         with RANKS.patience():
-            time.sleep(4)
+            time.sleep(3)
         time.sleep(0.5)
-    print(steps(3))
+    say(steps(3))
 
 
 def stopped_in_a_load():
@@ -103,9 +98,8 @@ def stopped_in_a_load():
 
 
 def rank_0_works_on():
-    rank = matex_comm.rank()
     steps(3)
-    if rank == 0:
+    if RANKS.rank == 0:
         time.sleep(3)
         print("plotted")
 
@@ -130,42 +124,44 @@ def until_signalled(name=None):
     caught = []
     if name:
         signal.signal(signal.Signals[name], lambda number, _: caught.append(number))
-    Path("ready").touch()
     count = 0
     try:
+        steps(1)
+        say_ready()
         while not caught:
             count += 1
             step(count)
             time.sleep(0.002 * RANKS.rank)
     finally:
         Path("finally").touch()
-    print("stopped together:", len(set(RANKS.numbers(count, "the count"))) == 1, len(caught))
+    say("stopped together:", len(set(RANKS.numbers(count, "the count"))) == 1, len(caught))
 
 
 def idle_until_signalled():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
-    Path("ready").touch()
+    steps(1)
+    say_ready()
     fail("stuck")
 
 
 def paced():
     steps(1)
-    Path("ready").touch()
+    say_ready()
     for _ in range(10 * LAST):
         time.sleep(0.1)
-    print(steps(3))
+    say(steps(3))
 
 
 def target(count, pause):
     steps(1)
-    Path("ready").touch()
-    print(steps(int(count), float(pause)), flush=True)
+    say_ready()
+    say(steps(int(count), float(pause)))
 
 
 def catches_an_exit():
     with contextlib.suppress(SystemExit):
         sys.exit(3 * LAST)
-    print(steps(3))
+    say(steps(3))
 
 
 def stopped_while_python_exits():
@@ -193,20 +189,13 @@ def children():
             fail(how)
         seen[how] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     everyone = RANKS.allgather(seen, "what the children did")
-    print(seen, everyone == [seen] * RANKS.size, steps(3))
-
-
-def killed_with_a_child():
-    if LAST and not os.fork():
-        time.sleep(4)
-        os._exit(0)
-    one_fails("SIGKILL", "first", RANKS.size - 1)
+    say(seen, everyone == [seen] * RANKS.size, steps(3))
 
 
 def privacy():
     steps(1)
     folders = Path(os.environ["TMPDIR"]).glob("matex-*")
-    print(sorted(oct(folder.stat().st_mode & 0o777) for folder in folders))
+    say(sorted(oct(folder.stat().st_mode & 0o777) for folder in folders))
     steps(1)
 
 

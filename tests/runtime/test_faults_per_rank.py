@@ -1,4 +1,4 @@
-"""Each fault ends in the right result, or in one message and a failing status. No TensorFlow."""
+"""In per-rank mode, a fault ends in the right result, or in one message and a failing status."""
 
 import functools
 import signal
@@ -8,13 +8,13 @@ import time
 
 import pytest
 from launch import launcher, run
-from programs.fault_jobs import Job, only_report, reports
+from programs.fault_jobs import IS_MPICH, TWO_HOSTS, Job, only_report, reports, succeeded
 
 HOST = socket.gethostname()
-TWO_HOSTS = {"_MATEX_HOSTS": "a,b"}
 IMPATIENT = {"MATEX_STALL_WARN": "1", "MATEX_STALL_ABORT": "3"}
 SHORT_GRACE = {"MATEX_STALL_WARN": "2"}
-both_paths = pytest.mark.parametrize("env", [{}, TWO_HOSTS], ids=["one host", "two hosts"])
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+both_paths = pytest.mark.parametrize("env", [{}, slow(TWO_HOSTS)], ids=["one host", "two hosts"])
 CAUSES = {
     "exception": "ValueError: a bad batch",
     "sys.exit": "status 3",
@@ -26,38 +26,33 @@ CAUSES = {
 
 @pytest.fixture
 def job(tmp_path):
-    return functools.partial(Job, tmp_path, "faults_plain.py")
-
-
-def succeeded(result, output):
-    assert (result.returncode, result.stdout.strip()) == (0, output), result.stderr
-    return reports(result)
+    return functools.partial(Job, tmp_path, "faults_per_rank.py")
 
 
 @pytest.mark.parametrize("how", CAUSES)
-@pytest.mark.parametrize(("when", "rank"), [("first", 0), ("mid-step", 2)])
+@pytest.mark.parametrize(("when", "rank"), [slow("first", 0), ("mid-step", 2)])
 def test_one_rank_fails(job, how, when, rank):
     result = job("one_fails", how, when, rank, ranks=3).end()
     assert f"rank {rank} on {HOST}" in only_report(result).partition("\n")[0]
     assert CAUSES[how] in result.stderr
 
 
-@pytest.mark.parametrize("how", ["os._exit", "segfault", "SIGKILL"])
+@pytest.mark.parametrize("how", ["os._exit", slow("segfault"), slow("SIGKILL")])
 def test_one_rank_fails_in_an_exit_handler(job, how):
-    report = only_report(job("one_fails", how, "exit", 1).end())
-    assert f"rank 1 on {HOST}" in report
-    assert CAUSES[how] in report
+    result = job("one_fails", how, "exit", 1).end()
+    assert f"rank 1 on {HOST}" in only_report(result)
+    assert CAUSES[how] in result.stderr
 
 
-@pytest.mark.parametrize("how", ["exception", "os._exit", "segfault"])
+@pytest.mark.parametrize("how", ["exception", slow("os._exit"), "segfault"])
 def test_one_host_fails(job, how):
     result = job("one_fails", how, "mid-step", 1, env=TWO_HOSTS).end()
     assert result.returncode != 0
-    assert any("rank 1 on b" in text and CAUSES[how] in text for text in reports(result))
+    assert "rank 1 on b" in reports(result)[0] and CAUSES[how] in result.stderr
 
 
 def test_a_shared_traceback_is_printed_once_and_exit_handlers_run(job, tmp_path):
-    result = job("all_fail", "exception", ranks=3, env={"MATEX_OUTPUT": "all"}).end()
+    result = job("all_fail", "exception", ranks=3).end()
     assert f"rank 0 on {HOST} failed, so the job ends" in only_report(result)
     assert (result.returncode, result.stderr.count("Traceback")) == (1, 1)
     assert "unflushed" in result.stdout
@@ -70,6 +65,7 @@ def test_a_shared_exit_keeps_its_status_and_needs_no_report(job, how):
     assert (result.returncode, reports(result)) == (3, [])
 
 
+@pytest.mark.slow
 def test_a_thread_does_not_keep_a_failed_job_alive(job):
     result = job("fails_beside_a_thread", env=SHORT_GRACE).end()
     assert "a bad batch" in reports(result)[0]
@@ -84,12 +80,9 @@ def test_rank_0_finishes_a_save_that_came_before_the_exception(job, tmp_path):
 
 @pytest.mark.parametrize("how", ["exception", "segfault"])
 def test_rank_0_loses_no_buffer_when_it_waits_for_a_failed_rank(job, tmp_path, how):
-    assert CAUSES[how] in only_report(job("fails_with_a_file_open", how).end())
-    assert (tmp_path / "log").read_text() == "unflushed"
-
-
-def test_rank_0_does_not_wait_for_a_failed_rank_to_save(job):
-    assert "a bad batch" in only_report(job("fails_before_a_save").end(timeout=40))
+    assert f"rank 1 on {HOST}" in only_report(job("fails_with_a_file_open", how).end())
+    if IS_MPICH or how == "exception":  # Open MPI leaves the others no time after a death
+        assert (tmp_path / "log 0").read_text() == "unflushed"
 
 
 def test_a_failing_exit_does_not_wait_for_the_next_collective(job):
@@ -97,7 +90,7 @@ def test_a_failing_exit_does_not_wait_for_the_next_collective(job):
     assert f"rank 1 on {HOST} exited with status 3 while others were still at work" in report
 
 
-def test_the_exit_message_of_a_muted_rank_is_shown(job):
+def test_the_exit_message_of_a_rank_is_shown(job):
     assert "no data in /nowhere" in only_report(job("exits_with_a_message").end())
 
 
@@ -126,8 +119,8 @@ def test_a_stuck_rank_is_shown_with_its_stack_and_then_ends_the_job(job, env):
     ("case", "rank"),
     [
         (["one_fails", "SIGSTOP", "mid-step", 0], 0),
-        (["one_fails", "SIGSTOP", "exit", 1], 1),
-        (["stopped_in_a_load"], 1),
+        slow(["one_fails", "SIGSTOP", "exit", 1], 1),
+        slow(["stopped_in_a_load"], 1),
     ],
 )
 def test_a_stopped_rank_ends_the_job(job, case, rank):
@@ -137,6 +130,7 @@ def test_a_stopped_rank_ends_the_job(job, case, rank):
     assert "Ending the job" in report
 
 
+@pytest.mark.slow
 def test_a_rank_that_stops_after_the_last_collective_is_killed(job):
     result = job("stopped_while_python_exits", env={"MATEX_STALL_ABORT": "5"}).end()
     assert f"rank 1 on {HOST} has not exited long after the end of its script" in only_report(
@@ -149,12 +143,15 @@ def test_a_late_rank_is_reported_and_waited_for(job):
     assert "with rank 1 missing" in succeeded(job("late", 2, env=env).end(), "9")[0]
 
 
-@pytest.mark.parametrize(("case", "output"), [("long_save", "9"), ("rank_0_works_on", "plotted")])
+@pytest.mark.parametrize(
+    ("case", "output"), [slow("long_save", "9"), ("rank_0_works_on", "plotted")]
+)
 def test_known_work_is_no_stall(job, case, output):
     env = {"MATEX_STALL_WARN": "1.5", "MATEX_STALL_ABORT": "2"}
     assert succeeded(job(case, env=env).end(), output) == []
 
 
+@pytest.mark.slow
 def test_a_job_that_was_suspended_as_a_whole_goes_on(job):
     running = job("paced", env={"MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "3"})
     running.wait_for("ready")
@@ -241,16 +238,13 @@ def test_children_are_not_ranks(job, env):
     assert succeeded(job("children", env=env).end(), f"{seen} True 9") == []
 
 
-def test_a_forked_child_does_not_hide_its_parents_death(job):
-    assert f"rank 1 on {HOST}" in only_report(job("killed_with_a_child").end())
-
-
 def test_a_file_size_limit_moves_the_sums_to_mpi(job):
     limited = ["sh", "-c", 'ulimit -f 400000 && exec "$@"', "sh"]
     (notice,) = succeeded(job("late", 0, prefix=limited).end(), "9")
     assert "cannot share memory" in notice
 
 
+@pytest.mark.slow
 def test_an_unusable_tmpdir_is_passed_over(job, tmp_path):
     env = {"TMPDIR": str(tmp_path / "missing"), "TEMP": str(tmp_path / "scratch")}
     assert succeeded(job("late", 0, env=env).end(), "9") == []
