@@ -13,6 +13,7 @@ from typing import Any
 from matex_comm import __version__, _core
 from matex_comm.runtime import cores, launcher, log, settings, world
 from matex_comm.runtime.errors import MatexError
+from matex_comm.runtime.failure import shared_memory
 from matex_comm.runtime.launcher import Launch
 
 # For tests and benchmarks: a comma-separated host name for each rank.
@@ -91,6 +92,7 @@ def start_mpi(launch: Launch) -> None:
     mpi = load_mpi()
     if not mpi.Is_initialized():
         _check_protocol(mpi, launch)
+        shared_memory.check_room(launch)
         with launcher.starting_mpi(), warnings.catch_warnings():
             # mpi4py's own guess at a mismatch, once for each rank
             warnings.filterwarnings("ignore", "suspicious MPI execution environment")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from launch import launcher, run, run_source
+from programs.fault_jobs import ON_THE_PATH, PER_RANK
 
 from matex_comm.runtime.cores import is_default_binding, share_of
 
@@ -34,14 +35,19 @@ def test_ranks_with_one_mask_divide_it(masks, shares):
     assert [share_of(masks, rank) for rank in range(len(masks))] == shares
 
 
-def places(masks, folder, **env):
-    """The cores and thread counts of each rank, when the launcher binds them to `masks`."""
+def bound(source, masks, folder, env):
+    """Run a job whose launcher binds the ranks to `masks`."""
     command = launcher(1)[:1]
     for mask in masks:
         bind = ["taskset", "-c", ",".join(map(str, mask))]
-        command += ["-n", "1", *bind, sys.executable, "-c", REPORT, ":"]
+        command += ["-n", "1", *bind, sys.executable, "-c", source, ":"]
     unset = [word for name in THREADS if name not in env for word in ("-u", name)]
-    return json.loads(run(["env", *unset, *command[:-1]], folder, env).stdout)
+    return run(["env", *unset, *command[:-1]], folder, env)
+
+
+def places(masks, folder, **env):
+    """The cores and thread counts of each rank, in per-rank mode."""
+    return json.loads(bound(REPORT, masks, folder, env | PER_RANK).stdout)
 
 
 @two_cores
@@ -75,7 +81,7 @@ def test_numpy_uses_a_ranks_share_of_the_cores_though_it_is_imported_first(tmp_p
         cores = connection.connect(launcher.detect()).cores
         print(cores, max(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
     """
-    cores, threads = run_source(script, tmp_path / "run", 2).stdout.split()[:2]
+    cores, threads = run_source(script, tmp_path / "run", 2, PER_RANK).stdout.split()[:2]
     assert int(threads) <= int(cores)
 
 
@@ -146,3 +152,53 @@ def test_only_the_progress_thread_preempts_when_it_wakes(tmp_path):
     """
     out = run_source(script, tmp_path / "run", 2, {"_MATEX_HOSTS": "a,b"}).stdout
     assert out.split() == [str(os.SCHED_OTHER), str(os.SCHED_BATCH)]
+
+
+SERVED = """
+import json, os, subprocess, sys, threading
+import numpy, threadpoolctl
+from fault_steps import place
+from matex_comm.runtime import cores
+from matex_comm.serving import tasks
+
+seen = {"worker": tasks.submit(1, place).result()}
+with cores.narrowed():
+    pool = threading.Thread(target=lambda: seen.update(pool=place()))
+    pool.start()
+    pool.join()
+seen["script"] = place()
+child = "import json; from fault_steps import place; print(json.dumps(place()))"
+seen["child"] = json.loads(subprocess.check_output([sys.executable, "-c", child]))
+seen["BLAS"] = max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+print(json.dumps(seen))
+"""
+WITH_TENSORFLOW = """
+import json, os
+import tensorflow as tf
+
+before = set(os.listdir("/proc/self/task"))
+tf.matmul(tf.ones([256, 256]), tf.ones([256, 256]))
+pools = set(os.listdir("/proc/self/task")) - before
+print(json.dumps([sorted(os.sched_getaffinity(int(thread))) for thread in [0, *pools]]))
+"""
+
+
+def served(source, masks, folder):
+    return json.loads(bound(source, masks, folder, ON_THE_PATH).stdout)
+
+
+@two_cores
+@pytest.mark.parametrize("masks", [[CORES] * 2, [CORES[:1], CORES[1:]]], ids=["unbound", "bound"])
+def test_a_served_script_has_all_the_cores_and_only_what_is_narrowed_its_share(masks, tmp_path):
+    seen, whole = served(SERVED, masks, tmp_path), [CORES, {}]
+    assert (seen["script"], seen["child"], seen["BLAS"]) == (whole, whole, 2)
+    assert sorted(seen["pool"][0] + seen["worker"][0]) == CORES
+    assert seen["pool"][1] == dict.fromkeys(THREADS[1:], "1")
+    assert seen["worker"][1] == dict.fromkeys(THREADS, "1")
+
+
+@two_cores
+def test_a_served_scripts_tensorflow_computes_on_its_share(tmp_path):
+    script, *pool = served(WITH_TENSORFLOW, [CORES] * 2, tmp_path)
+    assert script == CORES
+    assert {len(cores) for cores in pool} == {1}

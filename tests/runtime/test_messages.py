@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 from launch import launcher, run, run_source
+from programs.fault_jobs import IS_MPICH, PER_RANK
 
 TWO = launcher(2)
-IS_MPICH = Path(TWO[0]).with_name("mpichversion").exists()
 # With no import statement, the process becomes a rank only here.
 BECOME_A_RANK = "__import__('matex_comm').size()\n"
 WENT_ON = "print('went on')"
@@ -28,13 +28,7 @@ def failure(folder, source, env=None, before=TWO):
     [
         ("wrapt", "raise ImportError('broken')", {}, "matex-comm cannot be loaded (ImportError"),
         ("mpi4py", "raise ImportError('broken')", {}, "No MPI library could be loaded (broken)"),
-        ("tensorflow", "__version__ = '3'", {}, "so its files cannot be written once"),
-        (
-            "tensorflow",
-            "__version__ = '3'",
-            {"MATEX_FILES": "all"},
-            "lacks something that we rely on",
-        ),
+        ("tensorflow", "__version__ = '3'", {}, "lacks something that we rely on"),
     ],
 )
 def test_a_broken_installation_stops_the_job(module, source, env, message, tmp_path):
@@ -58,34 +52,11 @@ def test_a_doubtful_launcher_is_named_before_mpi_starts(tmp_path):
     assert "If MPI now fails to start, they do not match" in result.stderr
 
 
-NO_MEMORY = """
-import numpy as np, psutil, resource
-from matex_comm.runtime.arrays import Reduction
-large = np.empty(1 << 28, "f")
-resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (1 << 28)] * 2)
-Reduction([large]).wait()
-"""
 A_BAD_CHORE = """
 import time
 from matex_comm.startup import session
-session.current()._turns._watchdog.chores.append(lambda: 1 / 0)
+session.current()._ending._watchdog.chores.append(lambda: 1 / 0)
 time.sleep(30)
-"""
-A_LOCAL_ERROR = """
-import matex_comm, urllib.request
-def connect(*args, **kwargs):
-    class Refusal(Exception): ...
-    raise Refusal("only this process knows its class")
-class Handler(urllib.request.HTTPHandler):
-    def http_open(self, request):
-        return self.do_open(connect, request)
-opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), Handler)
-try:
-    opener.open("http://localhost", b"")
-except Exception as error:
-    if type(error).__name__ != "Refusal":
-        raise
-matex_comm.rank()
 """
 
 
@@ -102,11 +73,9 @@ matex_comm.rank()
             {},
             "cannot make a scratch directory",
         ),
-        (NO_MEMORY, {}, "could not allocate"),
         (A_BAD_CHORE, {"_MATEX_HOSTS": "a,a"}, "The watchdog of rank 0 on a failed: ZeroDivision"),
-        (A_LOCAL_ERROR, {}, "cannot be sent to the other ranks"),
     ],
-    ids=["threads", "scratch", "memory", "watchdog", "outcome"],
+    ids=["threads", "scratch", "watchdog"],
 )
 def test_a_fault_ends_the_job(source, env, message, tmp_path):
     assert message in failure(tmp_path, source, env)
@@ -153,45 +122,44 @@ def test_a_bad_network_ends_the_job(fault, message, tmp_path):
     link = [library, f"-Wl,-rpath,{library.resolve().parent}"]
     run(["cc", "-shared", "-fPIC", "-o", "bad.so", "bad.c", *link], tmp_path)
     preload = f"LD_PRELOAD={os.environ.get('LD_PRELOAD', '')} {tmp_path / 'bad.so'}"
-    env = {"_MATEX_HOSTS": "a,b", "MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "1"}
+    env = {"_MATEX_HOSTS": "a,b", "MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "1"} | PER_RANK
     assert message in failure(tmp_path, SUM.format(fault), env, [*TWO, "env", preload])
 
 
 def test_notices_without_tensorflow(tmp_path):
-    for name in ("0/a", "0/b", "0/c", "1/a"):
-        (tmp_path / "run" / name).mkdir(parents=True)
-    (tmp_path / "run" / "a.csv").write_text("0,0.5\n1,1.5\n0,2.5\n1,3.5\n")
-    source = """
-        import os, matex_comm
-        from matex_comm.replicas.files import mirror
-        from matex_comm.runtime import world
-
-        matex_comm.DataSet("csv", train_file="a.csv")
-        mirror._MAX_ENTRIES = 2
-        os.chdir(str(world.current().rank))  # as if the ranks shared no disk
-        os.system("true")
-    """
-    said = run_source(source, tmp_path / "run", 2, {"MATEX_COMPRESSION": "fp16"}, 60).stderr
+    (tmp_path / "a.csv").write_text("0,0.5\n1,1.5\n0,2.5\n1,3.5\n")
+    source = 'import matex_comm; matex_comm.DataSet("csv", train_file="../a.csv")'
+    env = {"MATEX_COMPRESSION": "fp16"} | PER_RANK
+    said = run_source(source, tmp_path / "run", 2, env, 60).stderr
     assert "2 ranks on 1 host" in said
     assert "MATEX_COMPRESSION has no effect here" in said
     assert "DataSet gives each rank a shard" in said
-    assert "has over 2 entries, too many to search" in said
+
+
+@pytest.mark.parametrize(("size", "is_named"), [("1m", True), ("64m", False)])
+def test_a_small_dev_shm_is_named_before_mpi_starts(size, is_named, tmp_path):
+    """The job has a /dev/shm of its own, in a namespace that ends with it."""
+    own = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size={size} x /dev/shm && "$@"', "sh"]
+    if not shutil.which("unshare") or run([*own, "true"], tmp_path, check=False).returncode:
+        pytest.skip("needs user and mount namespaces")
+    command = [*own, *TWO, sys.executable, "-c", "import matex_comm"]
+    said = run(command, tmp_path, timeout=60, check=False).stderr
+    assert ("MiB free. If MPI now fails with a bus error" in said) == is_named
 
 
 @pytest.fixture(scope="module")
 def said(tmp_path_factory):
-    program = Path(__file__).parent / "programs" / "messages.py"
-    return json.loads(run([*TWO, sys.executable, program], tmp_path_factory.mktemp("said")).stdout)
+    command = [*TWO, sys.executable, Path(__file__).parent / "programs" / "messages.py"]
+    folder = tmp_path_factory.mktemp("said")
+    served, per_rank = (json.loads(run(command, folder, env).stdout) for env in ({}, PER_RANK))
+    return served | per_rank
 
 
 WITH_TENSORFLOW = {
     "a_gap_in_the_partitioner": "as we failed to divide its graph (KeyError('a gap')).",
-    "a_tf_1_loop": "A Session.run runs replicated, as its graph has a TF 1 loop",
+    "a_tf_1_loop": "A Session.run runs whole, as its graph has a TF 1 loop",
     "a_draw_in_two_kinds_of_run": "'noise/RandomStandardNormal' draws other numbers than alone",
     "a_tensorflow_without_the_c_interface": "MatexError: Our ops cannot be registered",
-    "a_reader_that_writes": "an input function changes",
-    "a_counter_in_a_map": "A divided map calls a Python function that returns nothing",
-    "a_batch_that_reaches_no_graph": "MatexError: Keras did not pass a batch straight to its step",
     "a_false_shape": "does not have the shape declared for it",
     "two_steps_at_once": "two steps are reducing gradients at once",
     "unlike_layers": "MatexError: The ranks disagree on layer",

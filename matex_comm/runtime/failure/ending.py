@@ -96,7 +96,7 @@ class Ending:
     def _on_hard_exit(self, original: Any, status: int) -> None:
         if self._is_ours():
             in_main = threading.current_thread() is threading.main_thread()
-            if self._is_served_script and not (in_main and self.is_free(0)):
+            if self._is_served_script and not (in_main and self.is_free(1)):
                 self._watchdog.abort(status)
             self._watchdog.status, self._script = _describe(status), None
             self._farewell()

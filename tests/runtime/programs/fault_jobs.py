@@ -11,7 +11,7 @@ from launch import ENVIRONMENT, finish, launcher, start
 
 PROGRAMS = Path(__file__).parent
 IS_MPICH = Path(launcher(1)[0]).with_name("mpichversion").exists()
-PER_RANK = {"MATEX_FILES": "all"}
+PER_RANK = {"MATEX_MODE": "per-rank"}
 TWO_HOSTS = {"_MATEX_HOSTS": "a,b"}
 # Workers find the functions of an order by their modules' names.
 ON_THE_PATH = {"PYTHONPATH": f"{PROGRAMS}{os.pathsep}{ENVIRONMENT['PYTHONPATH']}"}

@@ -1,16 +1,16 @@
 """Trains a tiny model for many steps, and prints each rank's memory and a digest of its weights."""
 
-import hashlib
 import json
 import sys
+import zlib
 
 import keras
 import numpy as np
-import psutil
 import tensorflow as tf
+from fault_steps import vital_signs
 
-from matex_comm import _core
 from matex_comm.runtime import world
+from matex_comm.serving import orders
 
 STEPS, RANKS = int(sys.argv[1]), world.current()
 keras.utils.set_random_seed(0)
@@ -32,11 +32,9 @@ def train(x, y):
 for step in range(1, STEPS + 1):
     loss = train(*batches[step % len(batches)])
     if step % (STEPS // 10) == 0:
-        counts = _core.statistics()
-        mine = {
-            "resident": psutil.Process().memory_info().rss,
-            "weights": hashlib.sha256(b"".join(map(bytes, model.get_weights()))).hexdigest(),
-            "share": counts["divided_arithmetic"] / max(counts["arithmetic"], 1),
-        }
-        sample = {"step": step, "loss": float(loss), "ranks": RANKS.allgather(mine, "a sample")}
-        print(json.dumps(sample), flush=True)
+        if RANKS.served:
+            ranks = orders.everyone(vital_signs, None)
+        else:
+            ranks = vital_signs(model.get_weights())
+        ranks[0]["weights"] = [zlib.crc32(weight.tobytes()) for weight in model.get_weights()]
+        print(json.dumps({"step": step, "loss": float(loss), "ranks": ranks}), flush=True)

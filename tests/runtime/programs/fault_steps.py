@@ -6,10 +6,12 @@ import resource
 import signal
 import sys
 import time
+import zlib
 
 import numpy as np
 import psutil
 
+from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.runtime.arrays import Reduction
 
@@ -72,3 +74,26 @@ def known_work(seconds):
     with RANKS.patience():
         time.sleep(seconds * RANKS.rank)
     return steps(3)
+
+
+def place():
+    """This thread's cores, and the variables that size thread pools."""
+    sizes = {n: v for n, v in os.environ.items() if n.startswith(("TF_NUM_", "OMP_NUM_"))}
+    return sorted(os.sched_getaffinity(0)), sizes
+
+
+def vital_signs(weights):
+    """Of every rank. In a served job, the weights are those of which the workers have copies."""
+    from matex_comm.tensorflow import private
+    from matex_comm.tensorflow.calls import copies
+
+    if weights is None:
+        handles = [each for each in copies.wholes.values() if each.dtype == "resource"]
+        weights = [private.read_variable(h, private.describe_resource(h)[1].dtype) for h in handles]
+    counts = _core.statistics()
+    mine = {
+        "resident": psutil.Process().memory_info().rss,
+        "weights": [zlib.crc32(np.asarray(weight).tobytes()) for weight in weights],
+        "share": counts["divided_arithmetic"] / max(counts["arithmetic"], 1),
+    }
+    return RANKS.allgather(mine, "a sample")

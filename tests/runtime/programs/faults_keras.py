@@ -1,20 +1,20 @@
-"""Keras scripts with faults: `faults_keras.py CASE [ARGUMENT ...]`."""
+"""Keras scripts with faults, served unless MATEX_MODE says otherwise: `faults_keras.py CASE`."""
 
 import json
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
-import h5py
 import keras
 import numpy as np
 import tensorflow as tf
 
 import matex_comm
+from matex_comm import _core
 from matex_comm.runtime import world
-from matex_comm.tensorflow.calls import shards
 
 RANK = world.current().rank
 X = np.random.default_rng(0).normal(size=(48, 4)).astype("float32")
@@ -39,13 +39,13 @@ def flat(model):
 
 
 def evaluate_on_rank_0():
-    rank, model = matex_comm.rank(), new_model()
+    model = new_model()
     fit(model, epochs=1)
-    if rank == 0:
+    if RANK == 0:
         with matex_comm.alone():
             alone = model.evaluate(X, Y, verbose=0)
     together = model.evaluate(X, Y, verbose=0)
-    if rank == 0:
+    if RANK == 0:
         print(json.dumps([alone, together]), flush=True)
         model.evaluate(X, Y, verbose=0)  # the habit
     fit(model, epochs=1)
@@ -55,25 +55,35 @@ def other_model():
     fit(new_model(5 + RANK))
 
 
-def saves_shards(fate):
-    """Rank 1 holds half of a wide layer, and meets its fate before rank 0 saves."""
-    kernel = tf.Variable(tf.ones([600, 600]))
+def divided():
+    return _core.statistics()["divided_arithmetic"]
 
-    @tf.function
-    def step(x):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum((x @ kernel) ** 2) / 9600  # its gradient is half the kernel
-        kernel.assign_sub(tape.gradient(loss, kernel))
 
-    for _ in range(2):
-        step(tf.ones([4, 600]))
-    assert shards.is_stale(kernel)
-    if RANK == 1 and fate == "stops":
-        os.kill(os.getpid(), signal.SIGSTOP)
-    elif RANK == 1:
-        raise ValueError("a bad host")
-    time.sleep(2)
-    np.save("kernel.npy", kernel.numpy())
+def interrupted_and_then_a_bad_label():
+    """Ctrl-C comes to all ranks at some moment of a fit, as from a launcher."""
+    model = new_model()
+    first = model.get_weights()
+    model.compile("sgd", "mse")
+    fit(model, epochs=1)
+    threading.Timer(0.2, Path("ready").touch).start()
+    try:
+        fit(model, epochs=100_000 * (matex_comm.size() > 1))
+    except KeyboardInterrupt:
+        print("interrupted")
+    before = divided()
+    model.set_weights(first)
+    fit(model)
+    print(json.dumps({"weights": flat(model), "is divided": divided() > before}))
+
+    labels = np.arange(48) % 3
+    labels[-1] = 7  # among the last rank's rows
+    classifier = keras.Sequential([keras.Input([4]), keras.layers.Dense(3, "softmax")])
+    classifier.compile("sgd", "sparse_categorical_crossentropy")
+    try:
+        classifier.fit(X, labels, batch_size=12, shuffle=False, verbose=0)
+    finally:
+        classifier.save("last.keras")
+        print(json.dumps({"saved": flat(keras.saving.load_model("last.keras"))}))
 
 
 def with_manager(until):
@@ -94,21 +104,16 @@ def with_manager(until):
 
 
 def restartable(stage):
-    """Stage 1 fails in a callback of the last rank, stage 2 is ended in mid-save, 3 finishes."""
+    """Stage 1 fails in a callback, stage 2 is ended by a signal after a save, and 3 finishes."""
     stage, model = int(stage), new_model()
     print(json.dumps(with_manager(3 * stage)), flush=True)
 
     def interrupt(epoch, _):
         print(json.dumps({"epoch": epoch, "weights": flat(model)}), flush=True)
-        if (stage, epoch) == (1, 1) and world.current().size - 1 == RANK:
+        if (stage, epoch) == (1, 1):
             raise ValueError("a bad callback")
         if (stage, epoch) == (2, 3):
             model.save_weights("last.weights.h5")
-            h5py.Group.__setitem__ = h5py.Group.create_dataset = terminate
-            model.save_weights("last.weights.h5")
-
-    def terminate(*_, **__):
-        if RANK == 0:
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(600)
 

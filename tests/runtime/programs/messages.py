@@ -1,7 +1,6 @@
-"""Brings about, in one job, the messages that need TensorFlow and that a job survives."""
+"""Brings about, in either mode, the messages that need TensorFlow and that a job survives."""
 
 import json
-import os
 from unittest import mock
 
 import numpy as np
@@ -9,24 +8,23 @@ import tensorflow as tf
 
 from matex_comm.runtime import log, world
 from matex_comm.tensorflow import ops, partition, private
-from matex_comm.tensorflow.inputs import windows
 
 v1, keras, RANKS = tf.compat.v1, tf.keras, world.current()
 X = np.ones((4, 3), "float32")
-CASES = []
+SERVED, PER_RANK = [], []
 
 
 def local_batches():
     return mock.patch.object(RANKS, "local_batches", True)
 
 
-@CASES.append
+@SERVED.append
 def a_gap_in_the_partitioner():
     with mock.patch.object(partition, "partition", side_effect=KeyError("a gap")):
         assert tf.function(tf.matmul)(X, X.T).numpy().sum() == 48
 
 
-@CASES.append
+@SERVED.append
 def a_tf_1_loop():
     v1.disable_control_flow_v2()
     with tf.Graph().as_default(), v1.Session() as session:
@@ -35,7 +33,7 @@ def a_tf_1_loop():
     v1.enable_control_flow_v2()
 
 
-@CASES.append
+@SERVED.append
 def a_draw_in_two_kinds_of_run():
     with tf.Graph().as_default(), v1.Session() as session:
         product = tf.matmul(v1.placeholder_with_default(X, [None, 3]), X.T)
@@ -44,41 +42,13 @@ def a_draw_in_two_kinds_of_run():
         session.run(tf.random.shuffle(noisy))
 
 
-@CASES.append
+@PER_RANK.append
 def a_tensorflow_without_the_c_interface():
     with mock.patch.object(private, "FRAMEWORK_LIBRARY", "./absent.so"):
         ops.register()
 
 
-@CASES.append
-def a_reader_that_writes():
-    """By a call that we do not know to look for in its code."""
-    with open("source", "w"):
-        pass
-
-    def read(index):
-        os.link("source", f"seen {index}")
-        return index
-
-    list(tf.data.Dataset.range(4).map(lambda i: tf.numpy_function(read, [i], tf.int64)).batch(2))
-
-
-@CASES.append
-def a_counter_in_a_map():
-    def counted(text):
-        tf.numpy_function(lambda n: None, [1], [])
-        return tf.io.decode_csv(text, [0])
-
-    list(tf.data.Dataset.from_tensor_slices(["1", "2"]).map(counted))
-
-
-@CASES.append
-def a_batch_that_reaches_no_graph():
-    with windows.step():
-        windows.expect([tf.constant(X)], None)
-
-
-@CASES.append
+@SERVED.append
 def a_false_shape():
     weights = tf.Variable(tf.zeros([64, 64]))
 
@@ -92,14 +62,14 @@ def a_false_shape():
     step(tf.ones([64, 32]))
 
 
-@CASES.append
+@PER_RANK.append
 def two_steps_at_once():
     for size in (3, 4):
         ops.start([tf.ones([size])], 0, tf.constant(1.0, tf.float64))
     ops.wait([tf.ones([3])], 0, True)
 
 
-@CASES.append
+@PER_RANK.append
 def unlike_layers():
     model = keras.Sequential(
         [keras.Input([3]), keras.layers.Dense(2, ["relu", "tanh"][RANKS.rank])]
@@ -107,7 +77,7 @@ def unlike_layers():
     tf.function(lambda x: model(x))(X)
 
 
-@CASES.append
+@PER_RANK.append
 def unlike_tf_1_variables():
     with local_batches(), tf.Graph().as_default(), v1.Session() as session:
         loss = tf.reduce_sum(X @ v1.get_variable("weights", [3, 1 + RANKS.rank]))
@@ -116,7 +86,7 @@ def unlike_tf_1_variables():
         session.run(train)
 
 
-@CASES.append
+@PER_RANK.append
 def local_gradients_under_xla():
     weights = tf.Variable(X)
 
@@ -131,7 +101,7 @@ def local_gradients_under_xla():
 
 
 said = {}
-for case in CASES:
+for case in SERVED if RANKS.served else PER_RANK:
     lines = []
     with mock.patch.object(log, "error", lines.append):
         try:
