@@ -15,7 +15,7 @@ from matex_comm.tensorflow.calls import functions, mirrors, pairs, sessions, uns
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import tracing
 from matex_comm.tensorflow.gradients import ordering
-from matex_comm.tensorflow.inputs import iterators
+from matex_comm.tensorflow.inputs import cycles, image_loaders, iterators, keras_loops, lineage, user_python
 from matex_comm.tensorflow.local import batches, draws, tapes
 from matex_comm.tensorflow.local import fit as local_fit
 from matex_comm.tensorflow.local import sessions as local_sessions
@@ -42,6 +42,7 @@ def _with_the_script() -> list[Row]:
         # What asks for a concrete function exports it or runs it in tf.data: no place for our ops.
         (private.Function, "get_concrete_function", context.run_solo),
         (private.ProfilerSession, "start", recording.make_way),
+        (tf.data.Dataset, "interleave", cycles.interleave),
     ]
 
 
@@ -57,7 +58,8 @@ def _served() -> list[Row]:
         (private.SymbolicTensor, "consumers", unseen.readers_of),
         (tf.GradientTape, "gradient", steps.of_tape(_pass_on)),
         # Inputs
-        (tf.data.Dataset, "__iter__", steps.of_dataset(_pass_on)),
+        *((module, name, lineage.record) for module, name in private.dataset_ops()),
+        (tf.data.Dataset, "__iter__", steps.of_dataset(iterators.iterate)),
     ]
 
 
@@ -91,7 +93,7 @@ def _keras(keras: private.Keras) -> list[Row]:
         (*keras.new_layer, steps.new_layer),
     ]
     if world.current().served:
-        return rows
+        return rows + _keras_inputs(keras)
     return [
         *rows,
         (callbacks, "on_train_batch_end", fitting.after_batch),
@@ -103,6 +105,20 @@ def _keras(keras: private.Keras) -> list[Row]:
         # Local batches
         (keras.Model, "make_train_function", knowing(local_fit.make_train_function)),
         (keras.Model, keras.epoch_logs, local_fit.logs_of_all_ranks),
+    ]
+
+
+def _keras_inputs(keras: private.Keras) -> list[Row]:
+    rows: list[Row] = [(*keras.pool_maker, user_python.pool_maker)]
+    if not keras.is_3:
+        rows.append((*keras.iterable, keras_loops.keras_2_dataset))
+        return [*rows, (*keras.loader_batches, image_loaders.keras_2_batches)]
+    loops = keras_loops.FUNCTIONS.items()
+    return [
+        *rows,
+        *((keras.Model, name, functools.partial(keras_loops.run, step)) for name, step in loops),
+        (*keras.iterable, keras_loops.keras_3_iterable),
+        (*keras.loader_batches, image_loaders.keras_3_batches),
     ]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import operator
 import re
 from pathlib import Path
@@ -34,13 +35,16 @@ def _python(module: str, *attributes: str) -> Any:
 
 
 _eager = _python("eager.context", "context", "Context.call_function")
+_eager_core = _python("eager.core", "_NotOkStatusException", "_status_to_exception")
 _backprop = _python("eager.backprop", "_gradient_function", "record_gradient")
 _op_library = _python("framework.op_def_library", "_apply_op_helper")
 _control_flow_util = _python("ops.control_flow_util", "GraphOrParentsInXlaContext")
 _save_context = _python("saved_model.save_context", "in_save_context")
 _structure = _python("data.util.structure", "get_flat_tensor_specs", "from_compatible_tensor_list")
-_data_nest = _python("data.util.nest", "flatten_up_to")
-_script_ops = _python("ops.script_ops", "_py_funcs")
+gen_dataset = _python("ops.gen_dataset_ops", "parallel_map_dataset_v2", "options_dataset")
+_gen_more_datasets = _python("ops.gen_experimental_dataset_ops", "ignore_errors_dataset")
+python_functions = _python("ops.script_ops", "_py_funcs._funcs", "_py_funcs.insert")._py_funcs
+python_by_token = python_functions._funcs  # it holds them weakly
 _op_definitions = _python("framework.op_def_registry", "get")
 _gradients = _python("ops.gradients_util", "PossibleTapeGradientTypes")
 _backprop_util = _python("eager.backprop_util", "IsTrainable")
@@ -76,14 +80,6 @@ pywrap = _python(
 _execute = pywrap.TFE_Py_Execute  # as it is before we wrap it
 record = _python("eager.record", "stop_recording", "should_record_backprop", "record_operation")
 random_seed = _python("framework.random_seed", "get_seed")
-gen_random = _python(
-    "ops.gen_random_ops",
-    *("random_uniform", "random_standard_normal", "truncated_normal", "random_uniform_int"),
-    *("random_shuffle", "multinomial"),
-)
-DatasetFunction = _python(
-    "data.ops.structured_function", "StructuredFunctionWrapper"
-).StructuredFunctionWrapper
 gen_stateless_random = _python(
     "ops.gen_stateless_random_ops_v2", "stateless_random_uniform_v2", "stateless_random_normal_v2"
 )
@@ -429,44 +425,41 @@ def is_default_strategy(strategy: Any) -> bool:
     return type(strategy).__name__.startswith("_Default")
 
 
-def python_function_of(op: Any) -> Any:
-    function = _script_ops._py_funcs._funcs.get(op.get_attr("token").decode())
-    return getattr(function, "_func", function)
+def dataset_ops() -> list[tuple[Any, str]]:
+    """The generated functions that make datasets, as modules and names."""
+    return [
+        (module, name)
+        for module in (gen_dataset, _gen_more_datasets)
+        for name in vars(module)
+        if re.fullmatch(r"(?!deserialize|register|save)[a-z_]+_dataset(_v\d)?", name)
+        and not re.match("reduce|experimental|finalize|optimize", name)
+    ]
 
 
-def functions_of(dataset: Any) -> list[Any]:
-    """The concrete functions of a dataset's last stage."""
-    return [wrapper.function for wrapper in dataset._functions()]
+def serialized(options: Any) -> bytes:
+    return options._to_proto().SerializeToString()
 
 
-def inputs_of(dataset: Any) -> list[Any]:
-    return dataset._inputs()
+def definition_named(name: str | bytes) -> Any:
+    return _eager.context().get_function_def(tf.compat.as_str(name))
+
+
+_AS_TRACED = tf.compat.v1.ConfigProto()
+_AS_TRACED.graph_options.rewrite_options.disable_meta_optimizer = True
+
+
+def call_as_traced(name: str, args: list[Any], outputs: int) -> list[Any]:
+    """In this thread, and without Grappler, as tf.data calls its functions."""
+    config = _AS_TRACED.SerializeToString()
+    attributes = ("executor_type", "SINGLE_THREADED_EXECUTOR", "config_proto", config)
+    try:
+        return _execute(_eager.context()._handle, "/device:CPU:0", name, args, attributes, outputs)
+    except _eager_core._NotOkStatusException as error:
+        raise _eager_core._status_to_exception(error) from None
 
 
 def dataset_of(iterator: Any) -> Any:
     return iterator._dataset
-
-
-def inner_graphs(graph: Any) -> list[Any]:
-    """The bodies of the graph's loops, branches and calls."""
-    return [function.graph for function in functions_in(graph)]
-
-
-def kind_of(dataset: Any) -> str:
-    """A dataset's last stage: "Map", "ParallelMap", "Batch" and so on."""
-    return type(dataset).__name__.strip("_").removesuffix("Dataset")
-
-
-def shuffle_settings(dataset: Any) -> tuple[Any, Any, Any, bool]:
-    return dataset._buffer_size, dataset._seed, dataset._seed2, dataset._reshuffle_each_iteration
-
-
-def set_variant(dataset: Any, variant: Any) -> None:
-    dataset._variant_tensor_attr = variant
-
-
-def set_dataset(iterator: Any, dataset: Any) -> None:
-    iterator._dataset = dataset
 
 
 def iterator_resource(iterator: Any) -> Any:
@@ -482,15 +475,8 @@ def element_from(element_spec: Any, flat: Any) -> Any:
     return _structure.from_compatible_tensor_list(element_spec, list(flat))
 
 
-def leaves_of(element_spec: Any, element: Any) -> list[Any]:
-    """As a dataset reads what its generator yields."""
-    return _data_nest.flatten_up_to(element_spec, element)
-
-
 class Keras:
     """One imported Keras, of either generation."""
-
-    STEP_MAKER = "_make_function"  # later releases of Keras 3 have it
 
     def __init__(self, module: Any) -> None:
         self.module, self.name = module, module.__name__
@@ -502,11 +488,15 @@ class Keras:
             self.Functional = self._source("models.functional", "Functional").Functional
             self.KerasTensor = module.KerasTensor
             self.Optimizer = module.optimizers.Optimizer
-            self.PyDatasetAdapter = self._source(
+            loaders = self._source(
                 "trainers.data_adapters.py_dataset_adapter",
                 "PyDatasetAdapter._finite_generator",
                 "PyDatasetAdapter._standardize_batch",
-            ).PyDatasetAdapter
+                "OrderedEnqueuer._get_executor_init",
+            )
+            self.loader_batches = loaders.PyDatasetAdapter, "_finite_generator"
+            trainer = self._source("backend.tensorflow.trainer", "TFEpochIterator._get_iterator")
+            self.iterable = trainer.TFEpochIterator, "_get_iterator"
             self._global = self._source("backend.common.global_state", "get_global_attribute")
             self.epoch_logs = "_get_metrics_result_or_logs"
             # Every new layer calls this. Keras inspects `Layer.__init__`, which so must stay.
@@ -515,14 +505,18 @@ class Keras:
             self.Functional = self._source("engine.functional", "Functional").Functional
             self.KerasTensor = self._source("engine.keras_tensor", "KerasTensor").KerasTensor
             self.Optimizer = self._source("optimizers.optimizer", "Optimizer").Optimizer
-            self.SequenceAdapter = self._source(
+            adapters = self._source(
                 "engine.data_adapter",
                 "KerasSequenceAdapter._handle_multiprocessing",
-                "KerasSequenceAdapter._standardize_batch",
-            ).KerasSequenceAdapter
+                "DatasetAdapter.get_dataset",
+            )
+            self.loader_batches = adapters.KerasSequenceAdapter, "_handle_multiprocessing"
+            self.iterable = adapters.DatasetAdapter, "get_dataset"
+            loaders = self._source("utils.data_utils", "OrderedEnqueuer._get_executor_init")
             self.epoch_logs = "_validate_and_get_metrics_result"
             self.new_layer = self.Layer, "_init_set_name"
             _find(self.name, "layers.Layer._init_set_name")
+        self.pool_maker = loaders.OrderedEnqueuer, "_get_executor_init"
         _find(self.name, f"Model.{self.epoch_logs}", "layers.Layer._flatten_layers")
 
     def checkpoint_save(self) -> tuple[Any, str]:
@@ -616,11 +610,8 @@ def set_jit_compile(model: Any, value: object) -> None:
 
 
 def batches_of(py_dataset_adapter: Any) -> Any:
-    return py_dataset_adapter._finite_generator()
-
-
-def sequence_batches(sequence_adapter: Any, sequence: Any) -> Any:
-    return sequence_adapter._handle_multiprocessing(sequence, 1, False, 0)()
+    """As Keras itself gives them."""
+    return inspect.unwrap(type(py_dataset_adapter)._finite_generator)(py_dataset_adapter)
 
 
 def standard_batch(adapter: Any, batch: Any) -> Any:
@@ -644,8 +635,22 @@ def image_rows(loader: Any, index: int) -> Any:
     return picker[index]
 
 
-def image_batch(loader: Any, rows: Any) -> Any:
-    return loader._get_batches_of_transformed_samples(rows)
+def image_batch(kind: Any, loader: Any, rows: Any) -> Any:
+    return kind._get_batches_of_transformed_samples(loader, rows)
+
+
+def is_of_keras(function: Any, package: str) -> bool:
+    """Whether this very code, and no wrapper with its name, lies in that package of a Keras."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return bool(re.match(rf"(tf_)?keras\.src\.{package}\.", module))
+
+
+def traced_by(function: Any) -> Any:
+    """The Python function of a `tf.function`, without AutoGraph's mark; or else the same."""
+    if not isinstance(function, Function):
+        return function
+    inner = function.python_function
+    return getattr(inner, "__wrapped__", inner) if hasattr(inner, "autograph_info__") else inner
 
 
 # Attributes that Keras hangs on tensors.

@@ -208,6 +208,12 @@ def of_dataset(wrapper: Wrapper) -> Wrapper:
     return iterate
 
 
+def note_divided_input() -> None:
+    if _watch:
+        _watch.input_line = _watch.input_line or reports.script_line()
+        _watch.input_is_divided = True
+
+
 def new_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _watch:
         _watch.atlas.note_made(layer)

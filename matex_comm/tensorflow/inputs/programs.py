@@ -1,0 +1,138 @@
+"""The body of a split map, as work that any rank can do."""
+
+import itertools
+import pickle
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from matex_comm.runtime import log
+from matex_comm.tensorflow import private
+from matex_comm.tensorflow.inputs import crews, decoding, definitions, lineage, user_python
+from matex_comm.tensorflow.inputs.definitions import Definition, Function, Ref
+from matex_comm.tensorflow.inputs.lineage import Variant
+from matex_comm.tensorflow.inputs.splits import Split
+
+ROW_SECONDS = 3e-4  # what it costs to have a row computed elsewhere, apart from its bytes
+BYTE_SECONDS = 1e-9
+_SAMPLES = 5
+_READER = "matex_read"
+
+
+class Program:
+    def __init__(self, functions: list[Function], constants: list[Any], keeps: Any = None) -> None:
+        self.functions, self._constants, self._keeps = functions, constants, keeps
+        signature = functions[0].definition.signature
+        self._types = [tf.as_dtype(arg.type) for arg in signature.input_arg]
+        self._outputs = len(signature.output_arg)
+
+    def __call__(self, row: Sequence[Any]) -> list[Any]:
+        tensors = [*map(private.adopt_array, row, self._types), *self._constants]
+        outputs = private.call_as_traced(self.functions[0].name, tensors, self._outputs)
+        return [private.view_of(tensor) for tensor in outputs]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """On a worker, functions have other names, and Python reads the files."""
+        shipped: dict[str, Definition] = {}
+        python: dict[str, Any] = {}
+        prefix = self.functions[0].name + "_"
+
+        def ship(name: str) -> str:
+            if name not in shipped:
+                definition = shipped[name] = private.FunctionDef()
+                definition.CopyFrom(private.definition_named(name))
+                definition.signature.name = prefix + name
+                _read_in_python(definition)
+                for node in definition.node_def:
+                    for callee in definitions.callees(node):
+                        callee.name = ship(callee.name)
+                    if node.op == "PyFuncStateless":
+                        token = node.attr["token"].s.decode()
+                        python[prefix + token] = private.python_by_token[token]
+                        node.attr["token"].s = (prefix + token).encode()
+            return prefix + name
+
+        ship(self.functions[0].name)
+        serialized = [definition.SerializeToString() for definition in shipped.values()]
+        constants = [(tensor.numpy(), tensor.dtype) for tensor in self._constants]
+        return _loaded, (serialized, constants, python and user_python.ByValue(python))
+
+
+def _read_in_python(definition: Definition) -> None:
+    renamed = {}
+    for node in definition.node_def:
+        if node.op == "ReadFile":
+            node.op, node.attr["token"].s = "PyFunc", _READER.encode()
+            for key in ("Tin", "Tout"):
+                node.attr[key].list.type.append(tf.string.as_datatype_enum)
+            renamed[f"{node.name}:contents:0"] = f"{node.name}:output:0"
+    for node in definition.node_def:
+        node.input[:] = [renamed.get(ref, ref) for ref in node.input]
+    definition.ret.update({key: renamed.get(ref, ref) for key, ref in definition.ret.items()})
+
+
+def _loaded(serialized: list[bytes], constants: list[Any], python: dict[str, Any]) -> Program:
+    private.python_by_token.update({**python, _READER: decoding.read})
+    functions = [Function(private.FunctionDef.FromString(each)) for each in serialized]
+    return Program(functions, list(itertools.starmap(private.adopt_array, constants)), python)
+
+
+def crew_for(split: Split, outputs: list[Ref], source: Variant, returns: bool) -> crews.Crew | None:
+    """If the work is worth dividing. `returns` says whether the results travel too."""
+    program = Program([split.body(outputs)], [split.captures[ref] for ref in split.constants])
+    try:
+        pickled = pickle.dumps(program)
+    except Exception as error:
+        return undivided(f"a map's Python cannot be sent: {error}")
+    if len(pickled) > user_python.MOST_BYTES:
+        return undivided(f"a map holds more than {user_python.MOST_BYTES >> 20} MiB")
+    if _gain(program, split, source, returns) < 0:
+        return undivided("a map takes less time than its rows would take to send")
+    return crews.Crew(program, pickled)
+
+
+def undivided(reason: str) -> Any:
+    log.info(f"Part of an input pipeline runs on rank 0 alone, as {reason}.")
+
+
+def _gain(program: Program, split: Split, source: Variant, returns: bool) -> float:
+    """In seconds a row, from a few rows. It is 0 if they cannot be had without a trace."""
+    gains = []
+    nodes = definitions.nodes_within(program.functions[0].definition.node_def)
+    if any(node.op == "PyFuncStateless" for node in nodes) or not (rows := _for_a_look(source)):
+        return 0
+    head, types = split.head(split.sent), split.graph.types(split.sent)
+    rows = lineage.make_map(rows[0], head, types)
+    try:
+        for tensors in _sample(rows, types):
+            row, begin = [private.view_of(tensor) for tensor in tensors], time.perf_counter()
+            values = program(row)
+            seconds = time.perf_counter() - begin
+            size = len(pickle.dumps(row)) + returns * sum(np.asarray(v).nbytes for v in values)
+            gains.append(seconds - ROW_SECONDS - size * BYTE_SECONDS)
+    except tf.errors.OpError:
+        return 0
+    return statistics.median_low(gains[1:] or [0])
+
+
+def _for_a_look(variant: Variant) -> list[Variant]:
+    """The dataset without the stages on which a look would leave a trace, if there is one."""
+    stage = lineage.known(variant)
+    if stage.kind in ("shuffle", "shuffle_and_repeat", "cache", "prefetch"):
+        return _for_a_look(stage.source)
+    if not stage.inputs:
+        return [variant] if stage.kind in ("range", "tensor", "tensor_slice") else []
+    inputs = [each for source in stage.inputs for each in _for_a_look(source)]
+    is_plain = len(inputs) == len(stage.inputs) and "snapshot" not in stage.kind
+    return [stage.again(inputs)] if is_plain else []
+
+
+def _sample(variant: Variant, types: Sequence[tf.DType]) -> Iterator[Any]:
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    dataset = tf.data.experimental.from_variant(variant, tuple(tf.TensorSpec(None, t) for t in types))
+    return private.Iterator(dataset.take(_SAMPLES).with_options(options))

@@ -1,0 +1,165 @@
+"""Runs a pipeline's order on descriptions of its rows, for a feed to compute them.
+
+    source ─► draws ─► a ticket for each row ─► shuffle, repeat, batch and the like ─► feed
+"""
+
+import contextlib
+import itertools
+import pickle
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from matex_comm.tensorflow import private
+from matex_comm.tensorflow.inputs import chains, feeds, lineage, returning
+from matex_comm.tensorflow.inputs.chains import Reader
+from matex_comm.tensorflow.inputs.crews import Crew
+from matex_comm.tensorflow.inputs.definitions import Graph, producer
+from matex_comm.tensorflow.inputs.feeds import Pull, Rows
+from matex_comm.tensorflow.inputs.lineage import Stage, Variant
+from matex_comm.tensorflow.inputs.splits import Part, Split
+
+_ORDERS = ("shuffle", "repeat", "take", "skip", "shard", "options", "assert_cardinality", "prefetch")
+_BATCHES = ("batch", "parallel_batch")
+# These give the same bits for a row by itself as in a batch, if their other inputs are scalars.
+_BY_ELEMENT = {"Identity", "Cast", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "OneHot"}
+_TYPES = [tf.int64, tf.string]
+
+
+@dataclass
+class _Desk:
+    """Gives out the tickets, within a fetch."""
+
+    entered: Rows = field(default_factory=dict)
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def issue(self, *row: Any) -> list[Any]:
+        ticket = next(self.numbers)
+        self.entered[ticket] = pickled = pickle.dumps(row)
+        return [np.int64(ticket), np.array(pickled, object)]
+
+
+def opener(dataset: Any) -> feeds.Opener | None:
+    """If the dataset's batches can stay on the ranks."""
+    variant = tf.data.experimental.to_variant(dataset)
+    reader, options = Reader.of(variant, is_saved=False, stops_at_errors=True), dataset.options()
+    orders: list[Stage] = []
+    later: list[Stage] = []  # maps of whole batches that can be applied to each row instead
+    while stage := lineage.stage_of(variant):
+        is_batched = not any(order.kind in _BATCHES for order in orders)
+        if stage.kind in _ORDERS or (is_batched and stage.kind in _BATCHES):
+            orders.insert(0, stage)
+        elif is_batched and stage.kind in chains.MAPS and _is_by_element(chains.split_of([stage])):
+            later.insert(0, stage)
+        else:
+            break
+        variant, reader = stage.source, reader.through(stage)
+    if not stage or is_batched or not (maps := chains.ending_at(stage, reader)):
+        return None
+    split = chains.split_of(maps := maps + later)
+    if split.nodes(Part.TAIL) or not (crew := chains.crew_of(maps, returns=False)):
+        return None
+    source = returning.divided(maps[0].source, maps[0].input_types, reader, options)
+    desk, tickets = _tickets(source, maps, orders)
+    types = [dtype.as_numpy_dtype for dtype in split.graph.types(split.outputs)]
+    ahead = _prefetched(orders, options)
+    return lambda: _Pass(desk, tickets, ahead).batches(crew, types)
+
+
+def _is_by_element(split: Split) -> bool:
+    nodes = split.graph.nodes
+    if split.captures or any(node.op not in (*_BY_ELEMENT, "Const") for node in nodes.values()):
+        return False
+    constants = {node.name for node in split.nodes(Part.CONSTANT)}
+    for node in nodes.values():
+        varying = [ref for ref in node.input if producer(ref) not in constants]
+        if len(varying) > 1 or node.attr.get("axis", _LAST).i != -1:
+            return False
+        if node.op == "OneHot" and varying != node.input[:1]:
+            return False
+        if node.op == "Const" and node.attr["value"].tensor.tensor_shape.dim:
+            return False
+    return not constants.intersection(map(producer, split.outputs))
+
+
+_LAST = tf.compat.v1.AttrValue(i=-1)
+
+
+def _tickets(source: Variant, maps: list[Stage], orders: list[Stage]) -> tuple[_Desk, Variant]:
+    kept, key = maps[-1].kept, ("desk", *maps[:-1])
+    if key not in kept:
+        split, graph, desk = chains.split_of(maps), Graph(), _Desk()
+        row = [graph.argument(dtype) for dtype in maps[0].input_types]
+        sent = graph.call(split.head(split.sent), row)
+        kept[key] = desk, graph.function(row, graph.call_python("PyFunc", desk.issue, sent, _TYPES))
+    desk, function = kept[key]
+    shapes = [tf.TensorShape([])] * 2
+    variant = lineage.make_map(source, function, _TYPES, shapes)
+    for stage in orders:
+        shapes = [tf.TensorShape([None])] * 2 if stage.kind in _BATCHES else shapes
+        if stage.kind == "parallel_batch":  # nothing may run ahead of a fetch
+            sizes = {name: stage.arguments[name] for name in ("batch_size", "drop_remainder")}
+            variant = lineage.make("batch_dataset_v2", variant, _TYPES, shapes, **sizes)
+        elif stage.kind != "prefetch":
+            variant = stage.again([variant], output_types=_TYPES, output_shapes=shapes)
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+    return desk, lineage.with_options(variant, _TYPES, shapes, options)
+
+
+def _prefetched(orders: list[Stage], options: Any) -> int:
+    """How many batches the serial iterator reads ahead."""
+    batches = itertools.takewhile(lambda stage: stage.kind not in _BATCHES, reversed(orders))
+    sizes = [max(int(s.arguments["buffer_size"]), 1) for s in batches if s.kind == "prefetch"]
+    return sum(sizes) or int(options.autotune.enabled is not False)
+
+
+class _Pass:
+    """Under a `repeat`, looking ahead takes seeds from the shuffles that the serial iterator would
+    leave for the next one. They are given back at the end."""
+
+    def __init__(self, desk: _Desk, tickets: Variant, prefetched: int) -> None:
+        self._desk, self._prefetched = desk, prefetched
+        specs = tuple(tf.TensorSpec([None], dtype) for dtype in _TYPES)
+        self._iterator = private.Iterator(tf.data.experimental.from_variant(tickets, specs))
+        stages = [stage for stage in lineage.stages(tickets) if stage]
+        repeats = any(stage.kind == "repeat" for stage in stages)
+        self._seeds = [stage.seeds for stage in stages if stage.seeds and repeats]
+        self._states = [(0, self._state())]  # each since so many pulls
+
+    def _state(self) -> list[bytes]:
+        return [seeds.get() for seeds in self._seeds]
+
+    def batches(self, crew: Crew, types: list[Any]) -> Iterator[list[Any]]:
+        given, feed = 0, feeds.Feed(crew, self._pulls(), types, stays=True)
+        try:
+            with contextlib.closing(feed.batches()) as batches:
+                for given, batch in enumerate(batches, 1):  # noqa: B007
+                    yield batch
+        except tf.errors.OutOfRangeError as error:  # a map's must not pass for the end of the data
+            raise tf.errors.InvalidArgumentError(None, None, error.message) from None
+        finally:
+            if self._state() == self._states[-1][1]:  # or another iterator has used them since
+                due = [state for pulls, state in self._states if pulls <= given + self._prefetched]
+                for seeds, state in zip(self._seeds, due[-1]):
+                    seeds.set(state)
+
+    def _pulls(self) -> Iterator[Pull]:
+        for count in itertools.count(1):
+            batch, error = {}, None
+            with self._desk.lock:
+                entered = self._desk.entered = {}
+                try:
+                    batch = dict(zip(*(t.numpy().tolist() for t in next(self._iterator, ()))))
+                except tf.errors.OpError as caught:
+                    error = caught
+            if (state := self._state()) != self._states[-1][1]:
+                self._states.append((count, state))
+            yield Pull(entered, batch, error)
+            if not batch:
+                return
