@@ -15,7 +15,15 @@ from matex_comm.tensorflow.calls import functions, mirrors, pairs, sessions, uns
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import tracing
 from matex_comm.tensorflow.gradients import ordering
-from matex_comm.tensorflow.inputs import cycles, image_loaders, iterators, keras_loops, lineage, user_python
+from matex_comm.tensorflow.inputs import (
+    cycles,
+    image_loaders,
+    iterators,
+    keras_loops,
+    lineage,
+    old_checkpoints,
+    user_python,
+)
 from matex_comm.tensorflow.local import batches, draws, tapes
 from matex_comm.tensorflow.local import fit as local_fit
 from matex_comm.tensorflow.local import sessions as local_sessions
@@ -60,6 +68,7 @@ def _served() -> list[Row]:
         # Inputs
         *((module, name, lineage.record) for module, name in private.dataset_ops()),
         (tf.data.Dataset, "__iter__", steps.of_dataset(iterators.iterate)),
+        (*private.iterator_restore, old_checkpoints.restore),
     ]
 
 

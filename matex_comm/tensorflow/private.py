@@ -97,8 +97,10 @@ AtomicFunction = _python(
 ConcreteFunction = _functions.ConcreteFunction
 FirstOrderFunctions = _functions._FirstOrderTapeGradientFunctions
 FunctionDef = _find("tensorflow.core.framework.function_pb2", "FunctionDef").FunctionDef
+_TensorProto = _find("tensorflow.core.framework.tensor_pb2", "TensorProto").TensorProto
 REFERENCE_SHIFT = 100  # from a type's number to that of a TF 1 reference to it
-Iterator = _python("data.ops.iterator_ops", "OwnedIterator._next_internal").OwnedIterator
+Iterator = _python("data.ops.iterator_ops", "OwnedIterator._restore_from_tensors").OwnedIterator
+iterator_restore = Iterator, "_restore_from_tensors"
 ResourceVariable = _variables.ResourceVariable
 BaseVariable = _python("ops.resource_variable_ops", "BaseResourceVariable").BaseResourceVariable
 _graphs = _python(
@@ -444,18 +446,38 @@ def definition_named(name: str | bytes) -> Any:
     return _eager.context().get_function_def(tf.compat.as_str(name))
 
 
-_AS_TRACED = tf.compat.v1.ConfigProto()
-_AS_TRACED.graph_options.rewrite_options.disable_meta_optimizer = True
+_IN_THREAD = "SINGLE_THREADED_EXECUTOR"
 
 
-def call_as_traced(name: str, args: list[Any], outputs: int) -> list[Any]:
-    """In this thread, and without Grappler, as tf.data calls its functions."""
-    config = _AS_TRACED.SerializeToString()
-    attributes = ("executor_type", "SINGLE_THREADED_EXECUTOR", "config_proto", config)
+def map_config() -> bytes:
+    """Grappler's settings for the functions of tf.data. Others would change their last bits."""
+    config = _eager.context().config
+    rewrites = config.graph_options.rewrite_options
+    rewrites.constant_folding = rewrites.layout_optimizer = rewrites.OFF
+    config.experimental.executor_type = _IN_THREAD
+    return config.SerializeToString()
+
+
+def call_in_thread(name: str, args: list[Any], outputs: int, config: bytes) -> list[Any]:
+    """It needs none of the threads on which a step may be waiting for another rank."""
+    attributes = ("executor_type", _IN_THREAD, "config_proto", config)
     try:
         return _execute(_eager.context()._handle, "/device:CPU:0", name, args, attributes, outputs)
     except _eager_core._NotOkStatusException as error:
         raise _eager_core._status_to_exception(error) from None
+
+
+def without_passes(state: bytes) -> bytes:
+    """A shuffle iterator's serialized state, changed to say that it is at its end and that its
+    generator has given no seeds."""
+    stages = re.findall(rb"Iterator::[\w:]+(?:@@\w+)+", state)
+    tensor = _TensorProto(dtype=tf.variant.as_datatype_enum)
+    tensor.tensor_shape.dim.add(size=len(stages))
+    for keys in stages:
+        values = [int(key.startswith(b"end_of")) for key in keys.split(b"@@")[1:]]
+        scalars = [tf.make_tensor_proto(value, tf.int64) for value in values]
+        tensor.variant_val.add(type_name="tensorflow::Iterator", metadata=keys, tensors=scalars)
+    return tensor.SerializeToString()
 
 
 def dataset_of(iterator: Any) -> Any:

@@ -80,10 +80,10 @@ def _can_run_ahead(maps: list[Stage], reader: Reader) -> bool:
     return True
 
 
-def split_of(maps: list[Stage]) -> Split:
+def split_of(maps: list[Stage], of_batches: int = 0) -> Split:
     kept, key = maps[-1].kept, ("split", *maps[:-1])
     if key not in kept:
-        kept[key] = Split(maps)
+        kept[key] = Split(maps, of_batches)
     return kept[key]
 
 

@@ -37,7 +37,9 @@ class Crew:
         weakref.finalize(self, _unload, self._number, ranks).atexit = False
         self._unable: set[int] = set()
         for rank, load in zip(ranks, loads):
-            if error := load.exception():
+            try:
+                load.result()
+            except Exception as error:
                 self._dismiss(rank, f"it could not load the work ({error!r})")
 
     def _dismiss(self, rank: int, reason: str) -> None:

@@ -67,6 +67,7 @@ def _hoist(stage: Stage) -> Stage | None:
     after.keeps.append(stage.arguments["f"])
     for node in maps:
         definition = private.definition_named(node.attr["f"].func.name)
+        values = list(map(after.fence, values, definitions.input_shapes(definition)))
         values = after.inline(definition, [*values, *(next(extras) for _ in _captures(node))])
     types = list(after.arguments.values())
     loose = {"output_types": types, "output_shapes": [tf.TensorShape(None)] * len(types)}

@@ -12,6 +12,7 @@ from matex_comm.tensorflow import private
 Definition = Any
 Node = Any
 Ref = str  # a tensor as a `FunctionDef` names it: "argument", or "node:output:index"
+_SHAPES = "_output_shapes"
 _numbers = itertools.count()
 
 
@@ -38,6 +39,16 @@ def nodes_within(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from nodes_within(private.definition_named(callee.name).node_def)
 
 
+def input_shapes(definition: Definition) -> list[tf.TensorShape]:
+    known = {
+        place: arg.attr[_SHAPES].list.shape[0]
+        for place, arg in definition.arg_attr.items()
+        if _SHAPES in arg.attr
+    }
+    places = range(len(definition.signature.input_arg))
+    return [tf.TensorShape(known.get(place)) for place in places]
+
+
 def producer(ref: Ref) -> str:
     return ref.lstrip("^").partition(":")[0]
 
@@ -48,6 +59,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.arguments: dict[Ref, tf.DType] = {}
+        self.shapes: dict[Ref, tf.TensorShape] = {}  # for Grappler, of what may become an input
         self.effects: set[str] = set()  # the nodes that must run, though no output needs them
         self.keeps: list[object] = []  # what the nodes call
 
@@ -70,6 +82,8 @@ class Graph:
                 return "^" + producer(renamed(ref[1:]))
             return given.get(ref) or prefix + ref
 
+        for ref, shape in zip(inputs, input_shapes(definition)):
+            self.shapes.setdefault(ref, shape)
         for old in definition.node_def:
             node = self.nodes[prefix + old.name] = tf.compat.v1.NodeDef()
             node.CopyFrom(old)
@@ -81,6 +95,15 @@ class Graph:
                 self.effects.add(node.name)
         self.effects.update(prefix + name for name in definition.control_ret.values())
         return [renamed(definition.ret[arg.name]) for arg in signature.output_arg]
+
+    def fence(self, ref: Ref, shape: tf.TensorShape) -> Ref:
+        """As at the end of a function: it is computed, and Grappler rearranges nothing across."""
+        [dtype], declared = self.types([ref]), tf.compat.v1.AttrValue(shape=shape.as_proto())
+        if dtype in (tf.variant, tf.resource):
+            return ref
+        node = self.add("PlaceholderWithDefault", [ref], dtype=dtype, shape=declared)
+        self.effects.add(node.name)
+        return f"{node.name}:output:0"
 
     def add(self, op: str, inputs: Sequence[Ref], **attributes: Any) -> Node:
         node = tf.compat.v1.NodeDef(name=f"matex{len(self.nodes)}", op=op, input=inputs)
@@ -142,6 +165,8 @@ class Graph:
         signature.is_stateful = any(map(is_stateful, definition.node_def))
         for place, dtype in enumerate(self.types(inputs)):
             signature.input_arg.add(name=f"input{place}", type=dtype.as_datatype_enum)
+            if (shape := self.shapes.get(inputs[place])) is not None and shape.rank is not None:
+                definition.arg_attr[place].attr[_SHAPES].list.shape.append(shape.as_proto())
         for place, (ref, dtype) in enumerate(zip(outputs, self.types(outputs))):
             signature.output_arg.add(name=f"output{place}", type=dtype.as_datatype_enum)
             definition.ret[f"output{place}"] = given.get(ref, ref)

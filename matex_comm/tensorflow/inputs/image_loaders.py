@@ -30,7 +30,9 @@ def can_divide(loader: Any) -> bool:
         return False
     function = loader.image_data_generator.preprocessing_function
     if loader.save_to_dir or (function and not private.is_of_keras(function, "applications")):
-        return bool(programs.undivided("an image loader saves images, or calls the script's Python"))
+        return bool(
+            programs.undivided("an image loader saves images, or calls the script's Python")
+        )
     return loader.n > 0
 
 
@@ -39,7 +41,9 @@ class _Image:
 
     def __init__(self, loader: Any) -> None:
         self._kind = type(loader)
-        self._settings = {name: getattr(loader, name) for name in _SETTINGS if hasattr(loader, name)}
+        self._settings = {
+            name: getattr(loader, name) for name in _SETTINGS if hasattr(loader, name)
+        }
         self._globals = self._backend().floatx(), self._backend().image_data_format()
 
     def _backend(self) -> Any:

@@ -88,9 +88,9 @@ def _takes_turns(dataset: Any, other: Any) -> bool:
     """Whether a repeated dataset shares a shuffle, whose seeds a feed would take out of turn."""
     if not isinstance(other, tf.data.Dataset):
         return False
-    ours, theirs = (set(lineage.stages(tf.data.experimental.to_variant(d))) for d in (dataset, other))
-    repeats = any(stage and stage.kind == "repeat" for stage in ours)
-    return repeats and any(stage and stage.seeds for stage in ours & theirs)
+    seeds = tickets.repeated_seeds(tf.data.experimental.to_variant(dataset))
+    stages = lineage.stages(tf.data.experimental.to_variant(other))
+    return any(stage and stage.seeds in seeds for stage in stages)
 
 
 class _Placeholders:

@@ -4,6 +4,7 @@ The script's datasets stay the serial ones. A divided dataset is a copy that sha
 and their shuffles' seeds.
 """
 
+import contextlib
 import functools
 import inspect
 import re
@@ -114,7 +115,7 @@ def record(original: Callable[..., Variant], *args: Any, **kwargs: Any) -> Varia
         arguments["cache"] = tf.raw_ops.AnonymousMemoryCache().handle
     variant = run(stage)
     if not stage.inputs:  # a source is never made again, and its arrays are not ours to hold
-        arguments.clear()
+        stage.arguments = {"output_shapes": arguments.get("output_shapes")}
     return variant
 
 
@@ -141,26 +142,32 @@ class Seeds:
     """
 
     def __init__(self, seed: Any, seed2: Any, reshuffles: bool) -> None:
-        self.generator, self._probe = _probe(seed, seed2, reshuffles)
-        self.set(_unused())
+        self.generator = _generator(seed, seed2, reshuffles)
+        self._probe = _probe(self.generator) if _unused() else None
+        if self.can_be_set:
+            self.set(_unused())
+
+    @property
+    def can_be_set(self) -> bool:
+        return self._probe is not None
 
     def get(self) -> bytes:
-        state = tf.raw_ops.SerializeIterator(resource_handle=self._probe)
-        return tf.io.serialize_tensor(state).numpy()
+        return _state(self._probe)
 
     def set(self, state: bytes) -> None:
-        serialized = tf.io.parse_tensor(state, tf.variant)
-        tf.raw_ops.DeserializeIterator(resource_handle=self._probe, serialized=serialized)
+        _restore(self._probe, state)
 
 
-def _probe(seed: Any, seed2: Any, reshuffles: bool) -> tuple[Any, Any]:
-    """A new generator, and an iterator over a shuffle that uses it."""
-    raw, seeds = tf.raw_ops, {"seed": seed, "seed2": seed2}
-    types = {"output_types": [tf.int64], "output_shapes": [[]]}
-    generator = raw.AnonymousSeedGenerator(reshuffle=reshuffles, **seeds).handle
+def _generator(seed: Any, seed2: Any, reshuffles: bool) -> Any:
+    return tf.raw_ops.AnonymousSeedGenerator(seed=seed, seed2=seed2, reshuffle=reshuffles).handle
+
+
+def _probe(generator: Any) -> Any:
+    """An iterator over a shuffle of nothing, which takes a pass from the generator."""
+    raw, types = tf.raw_ops, {"output_types": [tf.int64], "output_shapes": [[]]}
     rows = raw.RangeDataset(start=0, stop=0, step=1, **types)
     rows = raw.ShuffleDatasetV3(
-        input_dataset=rows, buffer_size=1, seed_generator=generator, **seeds, **types
+        input_dataset=rows, buffer_size=1, seed=1, seed2=1, seed_generator=generator, **types
     )
     options = tf.data.Options()
     options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
@@ -170,11 +177,26 @@ def _probe(seed: Any, seed2: Any, reshuffles: bool) -> tuple[Any, Any]:
     )
     iterator = raw.AnonymousIteratorV3(**types)
     raw.MakeIterator(dataset=rows, iterator=iterator)
-    return generator, iterator
+    return iterator
+
+
+def _state(iterator: Any) -> bytes:
+    return tf.io.serialize_tensor(tf.raw_ops.SerializeIterator(resource_handle=iterator)).numpy()
+
+
+def _restore(iterator: Any, state: bytes) -> None:
+    serialized = tf.io.parse_tensor(state, tf.variant)
+    tf.raw_ops.DeserializeIterator(resource_handle=iterator, serialized=serialized)
 
 
 @functools.cache
 def _unused() -> bytes:
-    """A generator that does not reshuffle counts no passes."""
-    _, iterator = _probe(1, 1, False)
-    return tf.io.serialize_tensor(tf.raw_ops.SerializeIterator(resource_handle=iterator)).numpy()
+    """The state that undoes a probe's own pass, or nothing if this TensorFlow does not take it."""
+    generator = _generator(1, 1, True)
+    probe = _probe(generator)
+    first = _state(probe)
+    with contextlib.suppress(Exception):
+        _restore(probe, unused := private.without_passes(first))
+        if _state(_probe(generator)) == first:
+            return unused
+    return b""

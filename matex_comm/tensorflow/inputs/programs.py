@@ -24,15 +24,20 @@ _READER = "matex_read"
 
 
 class Program:
-    def __init__(self, functions: list[Function], constants: list[Any], keeps: Any = None) -> None:
-        self.functions, self._constants, self._keeps = functions, constants, keeps
+    def __init__(
+        self, functions: list[Function], constants: list[Any], config: bytes, keeps: Any = None
+    ) -> None:
+        self.functions, self._constants = functions, constants
+        self._config, self._keeps = config, keeps
         signature = functions[0].definition.signature
         self._types = [tf.as_dtype(arg.type) for arg in signature.input_arg]
         self._outputs = len(signature.output_arg)
 
     def __call__(self, row: Sequence[Any]) -> list[Any]:
         tensors = [*map(private.adopt_array, row, self._types), *self._constants]
-        outputs = private.call_as_traced(self.functions[0].name, tensors, self._outputs)
+        outputs = private.call_in_thread(
+            self.functions[0].name, tensors, self._outputs, self._config
+        )
         return [private.view_of(tensor) for tensor in outputs]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,7 +64,12 @@ class Program:
         ship(self.functions[0].name)
         serialized = [definition.SerializeToString() for definition in shipped.values()]
         constants = [(tensor.numpy(), tensor.dtype) for tensor in self._constants]
-        return _loaded, (serialized, constants, python and user_python.ByValue(python))
+        return _loaded, (
+            serialized,
+            constants,
+            self._config,
+            python and user_python.ByValue(python),
+        )
 
 
 def _read_in_python(definition: Definition) -> None:
@@ -75,15 +85,20 @@ def _read_in_python(definition: Definition) -> None:
     definition.ret.update({key: renamed.get(ref, ref) for key, ref in definition.ret.items()})
 
 
-def _loaded(serialized: list[bytes], constants: list[Any], python: dict[str, Any]) -> Program:
+def _loaded(
+    serialized: list[bytes], constants: list[Any], config: bytes, python: dict[str, Any]
+) -> Program:
     private.python_by_token.update({**python, _READER: decoding.read})
     functions = [Function(private.FunctionDef.FromString(each)) for each in serialized]
-    return Program(functions, list(itertools.starmap(private.adopt_array, constants)), python)
+    return Program(
+        functions, list(itertools.starmap(private.adopt_array, constants)), config, python
+    )
 
 
 def crew_for(split: Split, outputs: list[Ref], source: Variant, returns: bool) -> crews.Crew | None:
     """If the work is worth dividing. `returns` says whether the results travel too."""
-    program = Program([split.body(outputs)], [split.captures[ref] for ref in split.constants])
+    constants = [split.captures[ref] for ref in split.constants]
+    program = Program([split.body(outputs)], constants, private.map_config())
     try:
         pickled = pickle.dumps(program)
     except Exception as error:
@@ -134,5 +149,7 @@ def _for_a_look(variant: Variant) -> list[Variant]:
 def _sample(variant: Variant, types: Sequence[tf.DType]) -> Iterator[Any]:
     options = tf.data.Options()
     options.autotune.enabled = False
-    dataset = tf.data.experimental.from_variant(variant, tuple(tf.TensorSpec(None, t) for t in types))
+    dataset = tf.data.experimental.from_variant(
+        variant, tuple(tf.TensorSpec(None, t) for t in types)
+    )
     return private.Iterator(dataset.take(_SAMPLES).with_options(options))

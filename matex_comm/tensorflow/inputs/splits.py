@@ -1,8 +1,8 @@
 """Splits the function of a `map`, or of several in a row, by where each op must run.
 
-    head, on rank 0 in the rows' order:  the draws that need nothing of the row
-    body, on any rank:                   what depends only on the row, the head and files
-    tail, on rank 0 in the rows' order:  whatever else has a state, and all that follows from it
+head, on rank 0 in the rows' order:  the draws that need nothing of the row
+body, on any rank:                   what depends only on the row, the head and files
+tail, on rank 0 in the rows' order:  whatever else has a state, and all that follows from it
 """
 
 import enum
@@ -42,22 +42,21 @@ def has_state(node: Node) -> bool:
 
 
 class Split:
-    def __init__(self, maps: Sequence[Stage]) -> None:
+    def __init__(self, maps: Sequence[Stage], of_batches: int = 0) -> None:
+        """The last so many maps were traced on batches of the rows."""
         graph = self.graph = Graph()
         self.captures: dict[Ref, tf.Tensor] = {}
         self.row = self.outputs = [graph.argument(dtype) for dtype in maps[0].input_types]
-        for stage in maps:
-            tensors = stage.arguments["other_arguments"]
-            captures = {graph.argument(tensor.dtype): tensor for tensor in tensors}
-            self.captures |= captures
-            self.outputs = graph.inline(stage.definition, [*self.outputs, *captures])
-            graph.keeps.append(stage.arguments["f"])
+        for place, stage in enumerate(maps):
+            self._append(stage, place > 0, place >= len(maps) - of_batches)
         held: set[str] = set()
         while True:  # until the body gives only tensors that can travel
             self._parts = self._assign(held)
             wanted = [*self.outputs, *self._reads(Part.TAIL)]
             self.made = self._among(wanted, Part.BODY, nodes_only=True)
-            opaque = {producer(r) for r, t in zip(self.made, graph.types(self.made)) if t in _OPAQUE}
+            opaque = {
+                producer(r) for r, t in zip(self.made, graph.types(self.made)) if t in _OPAQUE
+            }
             if not opaque:
                 break
             held |= opaque
@@ -65,6 +64,21 @@ class Split:
         reads = dict.fromkeys(self._reads(Part.BODY))
         self.sent = [ref for ref in (*self.row, *self.draws) if ref in reads]
         self.constants = [ref for ref in self.captures if ref in reads]
+
+    def _append(self, stage: Stage, is_later: bool, is_of_batches: bool) -> None:
+        graph, definition, function = self.graph, stage.definition, stage.arguments["f"]
+        if is_later:
+            shapes = [shape[is_of_batches:] for shape in definitions.input_shapes(definition)]
+            self.outputs = list(map(graph.fence, self.outputs, shapes))
+        captures = {graph.argument(t.dtype): t for t in stage.arguments["other_arguments"]}
+        self.captures |= captures
+        first = len(graph.nodes)
+        self.outputs = graph.inline(definition, [*self.outputs, *captures])
+        graph.keeps.append(function)
+        for old, name in zip(definition.node_def, list(graph.nodes)[first:]):
+            if definitions.is_draw(old):
+                draw = function.graph.get_operation_by_name(old.name)
+                graph.shapes[f"{name}:output:0"] = draw.outputs[0].shape
 
     def _assign(self, held: set[str]) -> dict[str, Part]:
         graph = self.graph

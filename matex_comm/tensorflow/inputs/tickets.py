@@ -1,6 +1,6 @@
 """Runs a pipeline's order on descriptions of its rows, for a feed to compute them.
 
-    source ─► draws ─► a ticket for each row ─► shuffle, repeat, batch and the like ─► feed
+source ─► draws ─► a ticket for each row ─► shuffle, repeat, batch and the like ─► feed
 """
 
 import contextlib
@@ -18,15 +18,24 @@ from matex_comm.tensorflow import private
 from matex_comm.tensorflow.inputs import chains, feeds, lineage, returning
 from matex_comm.tensorflow.inputs.chains import Reader
 from matex_comm.tensorflow.inputs.crews import Crew
-from matex_comm.tensorflow.inputs.definitions import Graph, producer
+from matex_comm.tensorflow.inputs.definitions import Graph, Node, producer
 from matex_comm.tensorflow.inputs.feeds import Pull, Rows
 from matex_comm.tensorflow.inputs.lineage import Stage, Variant
 from matex_comm.tensorflow.inputs.splits import Part, Split
 
-_ORDERS = ("shuffle", "repeat", "take", "skip", "shard", "options", "assert_cardinality", "prefetch")
+_ORDERS = (
+    "shuffle",
+    "repeat",
+    "take",
+    "skip",
+    "shard",
+    "options",
+    "assert_cardinality",
+    "prefetch",
+)
 _BATCHES = ("batch", "parallel_batch")
 # These give the same bits for a row by itself as in a batch, if their other inputs are scalars.
-_BY_ELEMENT = {"Identity", "Cast", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "OneHot"}
+_BY_ELEMENT = {"Identity", "Cast", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "Const"}
 _TYPES = [tf.int64, tf.string]
 
 
@@ -61,7 +70,11 @@ def opener(dataset: Any) -> feeds.Opener | None:
         variant, reader = stage.source, reader.through(stage)
     if not stage or is_batched or not (maps := chains.ending_at(stage, reader)):
         return None
-    split = chains.split_of(maps := maps + later)
+    if not all(
+        seeds.can_be_set for seeds in repeated_seeds(tf.data.experimental.to_variant(dataset))
+    ):
+        return None
+    split = chains.split_of(maps := maps + later, len(later))
     if split.nodes(Part.TAIL) or not (crew := chains.crew_of(maps, returns=False)):
         return None
     source = returning.divided(maps[0].source, maps[0].input_types, reader, options)
@@ -73,21 +86,19 @@ def opener(dataset: Any) -> feeds.Opener | None:
 
 def _is_by_element(split: Split) -> bool:
     nodes = split.graph.nodes
-    if split.captures or any(node.op not in (*_BY_ELEMENT, "Const") for node in nodes.values()):
-        return False
     constants = {node.name for node in split.nodes(Part.CONSTANT)}
-    for node in nodes.values():
+
+    def is_fine(node: Node) -> bool:
         varying = [ref for ref in node.input if producer(ref) not in constants]
-        if len(varying) > 1 or node.attr.get("axis", _LAST).i != -1:
+        fixed = (nodes[producer(ref)] for ref in node.input if ref not in varying)
+        if any(each.op == "Const" and each.attr["value"].tensor.tensor_shape.dim for each in fixed):
             return False
-        if node.op == "OneHot" and varying != node.input[:1]:
-            return False
-        if node.op == "Const" and node.attr["value"].tensor.tensor_shape.dim:
-            return False
-    return not constants.intersection(map(producer, split.outputs))
+        if node.op == "OneHot":
+            return node.attr["axis"].i == -1 and varying == node.input[:1]
+        return node.op in _BY_ELEMENT and len(varying) <= 1
 
-
-_LAST = tf.compat.v1.AttrValue(i=-1)
+    gives_rows = constants.isdisjoint(map(producer, split.outputs))
+    return gives_rows and not split.captures and all(map(is_fine, nodes.values()))
 
 
 def _tickets(source: Variant, maps: list[Stage], orders: list[Stage]) -> tuple[_Desk, Variant]:
@@ -119,6 +130,13 @@ def _prefetched(orders: list[Stage], options: Any) -> int:
     return sum(sizes) or int(options.autotune.enabled is not False)
 
 
+def repeated_seeds(variant: Variant) -> list[lineage.Seeds]:
+    """Those of the shuffles, if an iterator may make several passes over them."""
+    stages = [stage for stage in lineage.stages(variant) if stage]
+    repeats = any(stage.kind == "repeat" for stage in stages)
+    return [stage.seeds for stage in stages if stage.seeds and repeats]
+
+
 class _Pass:
     """Under a `repeat`, looking ahead takes seeds from the shuffles that the serial iterator would
     leave for the next one. They are given back at the end."""
@@ -127,9 +145,7 @@ class _Pass:
         self._desk, self._prefetched = desk, prefetched
         specs = tuple(tf.TensorSpec([None], dtype) for dtype in _TYPES)
         self._iterator = private.Iterator(tf.data.experimental.from_variant(tickets, specs))
-        stages = [stage for stage in lineage.stages(tickets) if stage]
-        repeats = any(stage.kind == "repeat" for stage in stages)
-        self._seeds = [stage.seeds for stage in stages if stage.seeds and repeats]
+        self._seeds = repeated_seeds(tickets)
         self._states = [(0, self._state())]  # each since so many pulls
 
     def _state(self) -> list[bytes]:

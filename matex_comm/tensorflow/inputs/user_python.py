@@ -95,15 +95,12 @@ class _Pool:
 
         def settle(task: Future[dict[int, Any]]) -> None:
             values = task.result()
-            result.set_result(values.popitem if values else self._here(function, args))
+            here = None if values else self._pool.apply_async(function, args)
+            result.set_result(here.get if here else lambda: values[0])
 
         self._crew.start(rank, {0: pickle.dumps(args[1])}, None).add_done_callback(settle)
         self._pending = [*(each for each in self._pending if not each.done()), result]
         return result
-
-    def _here(self, function: Callable[..., Any], args: tuple[int, int]) -> Callable[[], Any]:
-        result = self._pool.apply_async(function, args)
-        return lambda: (0, result.get())
 
     def close(self) -> None:
         for result in self._pending:
@@ -111,6 +108,6 @@ class _Pool:
         self._pool.close()
 
 
-class _Result(Future[Callable[[], tuple[int, Any]]]):
+class _Result(Future[Callable[[], Any]]):
     def get(self) -> Any:
-        return self.result()()[1]
+        return self.result()()

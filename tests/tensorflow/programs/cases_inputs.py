@@ -71,7 +71,9 @@ def outcomes(fetch):
 
 def steps_until_error(dataset, **options):
     steps = []
-    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: steps.append(step))
+    counter = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda step, logs: steps.append(step)
+    )
     try:
         fit(around(), dataset, callbacks=[counter], **options)
     except tf.errors.OpError as error:
@@ -121,7 +123,9 @@ def image_model():
 def as_seen_by_keras(dataset):
     """The first leaf of each batch, as a step gets it."""
     shape = tf.nest.flatten(dataset.element_spec)[0].shape[1:]
-    return bits([keras.Sequential([keras.Input(shape), layers.Flatten()]).predict(dataset, verbose=0)])
+    return bits(
+        [keras.Sequential([keras.Input(shape), layers.Flatten()]).predict(dataset, verbose=0)]
+    )
 
 
 @case
@@ -436,7 +440,9 @@ def image_generators_keep_the_serial_augmentation():
     options, model = {"target_size": (4, 4), "batch_size": 4}, image_model()
     frame = pd.DataFrame({"filename": [f"0/{n}.png" for n in range(0, 20, 2)], "y": data(10)})
     folder = images.flow_from_directory("images", class_mode="binary", **options)
-    rows = images.flow_from_dataframe(frame, "images", y_col="y", class_mode="raw", seed=3, **options)
+    rows = images.flow_from_dataframe(
+        frame, "images", y_col="y", class_mode="raw", seed=3, **options
+    )
     arrays = images.flow(data(8, 4, 4, 3), data(8), batch_size=4, sample_weight=data(8) ** 2)
     results = []
     for loader in (folder, rows, arrays):
@@ -469,14 +475,20 @@ def state_and_the_scripts_python_stay_on_rank_0():
     in_python = numbers(18).map(lambda text: tf.numpy_function(remember, [decode(text)], "int32"))
     with computed(36):
         results = bits(in_graph.batch(2)), list(in_python.batch(2))
-    generated = Dataset.from_generator(lambda: "123456", output_signature=tf.TensorSpec([], "string"))
+    generated = Dataset.from_generator(
+        lambda: "123456", output_signature=tf.TensorSpec([], "string")
+    )
     untuned = tf.data.Options()
     untuned.autotune.enabled = False
     with computed(0):
-        return results, list(generated.map(decode)), list(numbers(9).map(decode).with_options(untuned))
+        return (
+            results,
+            list(generated.map(decode)),
+            list(numbers(9).map(decode).with_options(untuned)),
+        )
 
 
-@case(says=["a map's Python cannot be sent", "finds other files there"] , divided=None)
+@case(says=["a map's Python cannot be sent", "finds other files there"], divided=None)
 def stateless_python_is_divided_without_its_module():
     def mapped(function):
         call = lambda n: tf.numpy_function(function, [n], tf.float32, stateful=False)  # noqa: E731
