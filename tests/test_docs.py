@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 from launch import run
 
@@ -24,7 +25,7 @@ def commands():
     blocks = (re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES)
     lines = (line.split("  #")[0].strip() for b in blocks for line in "".join(b).splitlines())
     for line in sorted({line for line in lines if not line.startswith(("pip ", "make ", "tox "))}):
-        has_own_tests = re.search(r"matex (doctor|verify)", line)
+        has_own_tests = re.search(r"matex (doctor|verify)|ipynb|ipython", line)
         yield pytest.param(line, marks=[pytest.mark.slow] if has_own_tests else [])
 
 
@@ -43,7 +44,12 @@ def test_a_command_runs(command, tmp_path):
             usage = run([*(tool or [sys.executable, files[0]]), "--help"], ROOT).stdout
             assert all(flag in usage for flag in flags)
     else:
-        run(["sh", "-c", command], tmp_path)
+        spec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        cells, metadata = [nbformat.v4.new_code_cell(WITHOUT_KERAS)], {"kernelspec": spec}
+        notebook = nbformat.v4.new_notebook(cells=cells, metadata=metadata)
+        nbformat.write(notebook, tmp_path / "train.ipynb")
+        homes = dict.fromkeys(("JUPYTER_DATA_DIR", "IPYTHONDIR"), str(tmp_path))
+        run(["sh", "-c", command], tmp_path, homes)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
