@@ -210,9 +210,14 @@ def _before_framework() -> None:
     if _decided:
         return
     if reason := sniff.loaded(_rivals()):
-        _stand_aside(reason)
-    else:
-        engage()
+        return _stand_aside(reason)
+    if launch := _launch():
+        _say(
+            launch,
+            "Every process has run the script up to its import of TensorFlow, which we did not "
+            "foresee. To run those lines once, launch `matex run`, or import it in the script.",
+        )
+    engage()
 
 
 def _stand_aside(reason: str) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
@@ -36,8 +35,9 @@ def target(tmp_path):
 
 
 def launch(folder, *paths):
+    libraries = [path for path in sys.path if path.endswith("-packages")]
     env = {
-        "PYTHONPATH": os.pathsep.join(map(str, [*paths, sysconfig.get_path("platlib")])),
+        "PYTHONPATH": os.pathsep.join(map(str, [*paths, *libraries])),
         "LD_LIBRARY_PATH": os.pathsep.join([f"{sys.prefix}/lib", os.getenv("LD_LIBRARY_PATH", "")]),
     }
     return run([*launcher(2), folder / "bare/bin/python", "train.py"], folder, env).stdout

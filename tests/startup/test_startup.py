@@ -11,6 +11,7 @@ from launch import PATH, launcher, run, run_source
 from matex_comm.runtime.launcher import OPEN_MPI, PMI, PMIX, SRUN, Launch, detect
 
 TWO = launcher(2)
+IS_MPICH = Path(TWO[0]).with_name("mpichversion").exists()
 BANNER = "matex: 2 ranks on 1 host"
 # One write, so that the lines of two ranks cannot interleave.
 REPORT = "import os, sys; os.write(1, b'%d\\n' % ('matex_comm._core' in sys.modules))\n"
@@ -109,6 +110,7 @@ def test_a_child_of_a_rank_is_serial(tmp_path):
     assert done.stdout == "0\n" and "alone" not in done.stderr
 
 
+@pytest.mark.skipif(not IS_MPICH, reason="Open MPI 5.0 may never end the input of any script")
 def test_a_script_on_standard_input(tmp_path):
     write(tmp_path, train=REPORT)
     assert_one_job(
@@ -147,6 +149,7 @@ def test_an_unforeseen_import_of_tensorflow_engages_then(tmp_path):
     )
     done = run_source(source, tmp_path / "run", 2)
     assert sorted(done.stdout.split()) == ["0", "0", "1"]
+    assert done.stderr.count("Every process has run the script up to its import") == 1
     assert done.stderr.count(BANNER) == 1
 
 
@@ -179,7 +182,7 @@ def test_a_rank_without_the_script_does_not_wait_for_ever(tmp_path):
     command = in_folders(tmp_path, sys.executable, "other.py")
     done = run(command, tmp_path, {"MATEX_STALL_WARN": "1"}, timeout=60, check=False)
     assert done.returncode
-    if Path(TWO[0]).with_name("mpichversion").exists():  # Open MPI ends such a job itself
+    if IS_MPICH:  # Open MPI ends such a job itself
         assert "cannot find other.py, and rank 0 has not taken it as a worker" in done.stderr
 
 
