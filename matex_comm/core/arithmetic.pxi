@@ -158,17 +158,15 @@ cdef inline void add_halves(const uint16_t* x, uint16_t* out, int n, bint brain)
         out[i] = narrow(widen(out[i], brain) + widen(x[i], brain), brain)
 
 
-cdef uint64_t fingerprint(const char* data, int64_t size, int64_t stride, int64_t first) noexcept nogil:
-    """A hash of every `stride`th cache line from the `first` on, and of the bytes left over."""
+cdef uint64_t fingerprint(const char* data, int64_t size) noexcept nogil:
     cdef uint64_t[8] lanes, words
     cdef uint64_t state = size
-    cdef int64_t i, line = first, lines = size // LINE
+    cdef int64_t i, line, lines = size // LINE
     memset(lanes, 0, LINE)
-    while line < lines:
+    for line in range(lines):
         memcpy(words, data + line * LINE, LINE)
         for i in range(8):
             lanes[i] = mix(lanes[i], words[i])
-        line += stride
     for i in range(8):
         state = mix(state, lanes[i])
     for i in range(lines * LINE, size):

@@ -112,7 +112,7 @@ cdef bint inputs_match(void* context, int first, bint* same) noexcept nogil:
         if x.rank and i == first and not first_rows:
             first_rows = x.dims[0]
         signature = mix(mix(signature, x.dtype), x.rank)
-        digest = mix(digest, fingerprint(x.data, bytes_from(&x, 0), 1, 0))
+        digest = mix(digest, fingerprint(x.data, bytes_from(&x, 0)))
         for axis in range(x.rank):
             digest = mix(digest, x.dims[axis])
         tf.DeleteTensor(x.handle)

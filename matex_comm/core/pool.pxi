@@ -71,7 +71,7 @@ cdef void unmap_block(int64_t index) noexcept nogil:
 cdef void return_block(int64_t index) noexcept nogil:
     """Give the system the memory of a block that no rank has a tensor in."""
     cdef int64_t size = pool.blocks[index].buffer.capacity
-    if size and job.local_rank == 0:
+    if size:
         fallocate(
             job.arena, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
             (POOL_REGION + 1 + index) << REGION_BITS, size,

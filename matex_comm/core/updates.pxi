@@ -156,7 +156,7 @@ cdef void update(void* context, Kernel* kernel, Tensor* program, Tensor* inputs,
     cdef Formula* end = <Formula*>(program.data + bytes_from(program, 0))
     cdef int64_t i, row, part, parts, first, last
     cdef int64_t* sizes = <int64_t*>allocate(kernel.number * sizeof(int64_t))
-    cdef uint64_t signature = fingerprint(program.data, bytes_from(program, 0), 1, 0)
+    cdef uint64_t signature = fingerprint(program.data, bytes_from(program, 0))
     cdef float[MAX_STEPS * STRIP + LINE] space
     cdef float* room = <float*>round_up(<intptr_t>&space[0], LINE)
     cdef bint is_shared

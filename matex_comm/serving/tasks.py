@@ -102,6 +102,7 @@ class _Office:
                 task.set_exception(error)
 
     def _work(self, message: channel.Message) -> None:
+        answer: tuple[Any, bytes | None]
         try:
             workers.await_tensorflow()  # which unpickling might otherwise import a second time
             function, args = message.content()

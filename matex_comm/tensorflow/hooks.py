@@ -15,6 +15,7 @@ from matex_comm.tensorflow.calls import functions, mirrors, pairs, sessions, uns
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import tracing
 from matex_comm.tensorflow.gradients import ordering
+from matex_comm.tensorflow.graphs import claims, streams
 from matex_comm.tensorflow.inputs import (
     cycles,
     image_loaders,
@@ -49,6 +50,7 @@ def _with_the_script() -> list[Row]:
         (private.Session, "_do_run", steps.of_session(sessions.do_run)),
         # What asks for a concrete function exports it or runs it in tf.data: no place for our ops.
         (private.Function, "get_concrete_function", context.run_solo),
+        (private.SymbolicTensor, "set_shape", claims.set_shape),
         (private.ProfilerSession, "start", recording.make_way),
         (tf.data.Dataset, "interleave", cycles.interleave),
     ]
@@ -59,6 +61,7 @@ def _served() -> list[Row]:
         (private.pywrap, "TFE_Py_FastPathExecute", mirrors.fast_path),
         (private.pywrap, "TFE_Py_Execute", mirrors.execute),
         (private.pywrap, "TFE_Py_ExecuteCancelable", mirrors.execute),
+        (private.pywrap, "TFE_ContextClearCaches", streams.start_over),
         (private.SeveralWorkers, "_initialize_multi_worker", strategies.refuse_cluster),
         (tf.config, "experimental_connect_to_cluster", strategies.refuse_cluster),
         (tf.Graph, "_as_graph_def", sessions.as_graph_def),

@@ -152,7 +152,8 @@ class VariableKind(NamedTuple):
 
 
 _VARIABLE = re.compile(
-    r'type="tensorflow::Var", dtype and shapes : "\[ DType enum: (\d+), Shape: (\[.*\]|<unknown>) \]"\)>'
+    r'type="tensorflow::Var", dtype and shapes : '
+    r'"\[ DType enum: (\d+), Shape: (\[.*\]|<unknown>) \]"\)>'
 )
 
 
@@ -189,7 +190,30 @@ def _unwatched(op: str, inputs: list[Tensor], attrs: Any, outputs: int) -> list[
 def _as_op_error(error: Exception) -> Exception:
     if not (hasattr(error, "code") and hasattr(error, "message")):
         return error
-    return tf.compat.v1.errors.exception_type_from_error_code(error.code)(None, None, error.message)
+    return op_error(error.code, error.message)
+
+
+def op_error(code: int, message: str) -> Exception:
+    return tf.compat.v1.errors.exception_type_from_error_code(code)(None, None, message)
+
+
+def run_eagerly(op: str, attrs: dict[str, Any], *arrays: Any) -> list[Any]:
+    """An op of a graph, on arrays. TensorFlow keeps one kernel for each set of attributes."""
+    values = ((name, getattr(value, value.WhichOneof("value"))) for name, value in attrs.items())
+    context, inputs = _eager.context(), [tf.constant(array) for array in arrays]
+    try:
+        flat = tuple(item for pair in values for item in pair)
+        results = _execute(
+            context._handle, "CPU:0", op, inputs, flat, len(op_definition(op).output_arg)
+        )
+    except Exception as error:
+        raise _as_op_error(error) from None
+    return [result.numpy() for result in results]
+
+
+def register_callback(function: Any) -> str:
+    """The token by which a PyFunc calls it, for as long as it lives."""
+    return _script_ops._py_funcs.insert(function)
 
 
 def read_variable(handle: Tensor, dtype: Any) -> Tensor:
@@ -306,6 +330,14 @@ def functions_in(graph: Any) -> list[Any]:
 def functions_within(function: Any) -> list[Any]:
     trace = trace_of(function)
     return [*getattr(function, "children", ()), *(functions_in(trace) if trace else ())]
+
+
+def called_by(function: Any, name: str) -> Any:
+    """The function that its op of this name calls, if that is a call."""
+    nodes = (node for node in definition_of(function).node_def if node.name == name)
+    names = [node.attr["f"].func.name for node in nodes if "f" in node.attr]
+    within = functions_within(function)
+    return next((each for each in within if definition_of(each).signature.name in names), None)
 
 
 def variables_of(trace: Any) -> list[Any]:

@@ -22,8 +22,8 @@ def after_init(original: Any, strategy: Any, *args: Any, **kwargs: Any) -> None:
         )
     if strategy.num_replicas_in_sync > 1:
         log.notice(
-            f"{name} has {strategy.num_replicas_in_sync} replicas, so its work is not divided among "
-            "the ranks. Take the strategy out, and write the whole batch's size."
+            f"{name} has {strategy.num_replicas_in_sync} replicas, so its work is not divided "
+            "among the ranks. Take the strategy out, and write the whole batch's size."
         )
 
 

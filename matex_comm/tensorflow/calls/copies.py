@@ -1,8 +1,7 @@
 """What a rank holds for the script between calls: whole copies on the workers, and shards."""
 
-import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,8 +32,8 @@ class Delivery(NamedTuple):
 class _Shard:
     """This rank's rows. The version before the last stays, for a reader and for a failed step."""
 
-    variable: Any
-    versions: dict[int, Tensor] = field(default_factory=dict)
+    handle: Tensor
+    versions: dict[int, Tensor]
     loaded: int | None = None  # the version that the variable is known to hold
 
 
@@ -69,30 +68,23 @@ def free(number: int) -> None:
 
 def load_shard(number: int, version: int | None, whole: Tensor, dtype: tf.DType) -> Tensor:
     """The handle of a variable with this rank's rows: of that version, or else of `whole`."""
-    shard = _shards.get(number)
     if version is None:
         array = private.view_of(private.read_variable(whole, dtype))
         mine = array[world.rows_of(world.current().rank, len(array))].copy()
-        if shard is None or shard.variable[1] != mine.shape:
-            kind = private.VariableKind(dtype, mine.shape, private.device_type_of(whole))
-            shard = _shards[number] = _Shard((private.new_variable(kind), mine.shape))
-        private.assign_variable(shard.variable[0], mine, dtype)
-        shard.versions = {-1: private.read_variable(shard.variable[0], dtype)}
-    else:
-        assert shard is not None
-        if shard.loaded != version:
-            private.assign_variable(shard.variable[0], shard.versions[version], dtype)
-        shard.versions = {version: shard.versions[version]}
-    shard.loaded = None
-    return shard.variable[0]
+        kind = private.VariableKind(dtype, mine.shape, private.device_type_of(whole))
+        version, first = -1, private.adopt_array(mine, dtype)
+        _shards[number] = _Shard(private.new_variable(kind), {version: first})
+    shard = _shards[number]
+    if shard.loaded != version:
+        private.assign_variable(shard.handle, shard.versions[version], dtype)
+    shard.versions, shard.loaded = {version: shard.versions[version]}, None
+    return shard.handle
 
 
 def keep_shard(number: int, version: int, dtype: tf.DType) -> None:
     """After a step, failed or not."""
-    with contextlib.suppress(KeyError):
-        shard = _shards[number]
-        shard.versions[version] = private.read_variable(shard.variable[0], dtype)
-        shard.loaded = version
+    shard = _shards[number]
+    shard.versions[version], shard.loaded = private.read_variable(shard.handle, dtype), version
 
 
 def changed_everywhere(numbers: list[int], version: int) -> list[bool]:
@@ -100,9 +92,8 @@ def changed_everywhere(numbers: list[int], version: int) -> list[bool]:
 
     def has_changed(number: int) -> bool:  # TensorFlow writes to no buffer that we still hold
         versions = _shards[number].versions if number in _shards else {}
-        return version in versions and not np.may_share_memory(
-            *map(private.view_of, versions.values())
-        )
+        views = map(private.view_of, versions.values())
+        return version in versions and not np.may_share_memory(*views)
 
     each = world.current().allgather(list(map(has_changed, numbers)), "a failed step")
     return list(map(all, zip(*each)))

@@ -15,9 +15,9 @@ from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.serving import orders
 from matex_comm.tensorflow import consistency, context, private, xla
-from matex_comm.tensorflow.calls import mirrors, pairs, plans, replicated, resident, served
+from matex_comm.tensorflow.calls import errors, mirrors, pairs, plans, replicated, resident, served
 from matex_comm.tensorflow.context import state
-from matex_comm.tensorflow.graphs import ir, reading, streams
+from matex_comm.tensorflow.graphs import claims, ir, reading, streams, writing
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition import rules
 from matex_comm.tensorflow.private import Tensor
@@ -38,17 +38,20 @@ class _Record:
 
     def __init__(self, function: Any) -> None:
         library, trace = reading.Library([function]), private.trace_of(function)
-        self.pair, self.owner = pairs.pair_of(function), next(_owners)
+        self.pair, self.owner = pairs.pair_of(function), str(next(_owners))
+        self.is_served = world.current().served
         self.name = f"The function '{trace.name}'"
         self.is_worth_it = reading.can_open(function) and library.is_divisible(rules.HEAVY)
-        self.keeps_handles = library.keeps_handles()
-        self.models = [m for each in library.traces() for m in context.layers_of(each)]
+        self.keeps_handles, self.draws = library.keeps_handles(), library.has_streams()
+        self.draws_in_xla = self.draws and library.has_streams_in_xla()
+        self.models = [model for each in library.traces() for model in context.layers_of(each)]
         inputs = [*trace.inputs, *(self.pair.captures if self.pair else ())]
-        self.unranked = [place for place, each in enumerate(inputs) if each.shape.rank is None]
+        self.unranked = [p for p, each in enumerate(trace.inputs) if each.shape.rank is None]
         self.handles = [place for place, each in enumerate(inputs) if each.dtype == tf.resource]
         captured = range(len(trace.inputs) - len(trace.internal_captures), len(inputs))
         self.constants = [place for place in captured if inputs[place].dtype not in ir.OPAQUE]
         self.plans: dict[Hashable, _Plan | None] = {}
+        self.whole: tuple[writing.Registered, Any] | None = None  # a copy that shares its streams
 
 
 _records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
@@ -64,9 +67,11 @@ def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
         return original(function, *args)
     if (record := _records.get(function)) is None:
         record = _records[function] = _Record(function)
-    if record.keeps_handles and world.current().served:
-        mirrors.escape(args[place] for place in record.handles if place < len(args))
-    stand_in = functools.partial(_call, function, record) if _may_divide(record) else None
+    if record.keeps_handles and record.is_served:
+        mirrors.escape(arg for arg in args if arg.dtype == tf.resource)
+    stand_in = record.is_worth_it and functools.partial(
+        _call, function, record, _may_divide(record)
+    )
     # Python that the graph calls back may run on this thread, between two of its collectives.
     with context.setting(solo=True, stand_in=stand_in):
         return original(function, *args)
@@ -80,21 +85,32 @@ def call_function(original: Any, eager: Any, name: bytes, args: list[Tensor], ou
 
 
 def _may_divide(record: _Record) -> bool:
-    if not (record.is_worth_it and context.can_divide()):
+    if not context.can_divide():
         return False
-    if not world.current().served:  # other functions may be for work of this rank's own
+    if not record.is_served:  # other functions may be for work of this rank's own
         return bool(record.models)
     # The backward half cannot run alone, and another thread might not get the workers for it.
     in_main = threading.current_thread() is threading.main_thread()
     return (in_main or not record.pair) and not private.is_asynchronous()
 
 
-def _call(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor] | None:
-    """None if it must run whole."""
-    is_served = world.current().served
+def _call(function: Any, record: _Record, divides: bool, args: list[Tensor]) -> list[Tensor] | None:
+    """None if the script's own graph must run."""
+    if record.draws_in_xla and private.determinism.is_op_determinism_enabled():
+        return None  # its numbers are then repeatable, and only that very program gives them
+    try:
+        results = _divided(function, record, args) if divides else None
+        if results is None and record.draws and not record.draws_in_xla and record.is_served:
+            return _whole(function, record, args)
+        return results
+    except tf.errors.OpError as error:
+        raise errors.as_the_scripts(error, function) from None
+
+
+def _divided(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor] | None:
     args = args + record.pair.captures if record.pair else args
-    with orders.turn() if is_served else contextlib.nullcontext() as turn:
-        if is_served and not turn:
+    with orders.turn() if record.is_served else contextlib.nullcontext() as turn:
+        if record.is_served and not turn:
             return None
         ranks = tuple(args[place].shape.rank for place in record.unranked)
         key = ranks, (firsts := _firsts(record, args))
@@ -111,11 +127,23 @@ def _call(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor] | 
     return record.pair.hand_over(results, kept) if record.pair else results
 
 
+def _whole(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor] | None:
+    """For a function that draws: the script's own graph would begin its streams again."""
+    if record.whole is None:
+        with plans.or_whole(record.name):
+            graph = reading.read_function(function, reading.Library([function]))
+            streams.share(graph, record.owner)
+            callbacks = streams.keep_kernels(graph)
+            record.whole = writing.Registered(graph), callbacks
+    with mirrors.used_alone([arg for arg in args if arg.dtype == tf.resource]):
+        return record.whole[0](resident.completed(args)) if record.whole else None
+
+
 def _firsts(record: _Record, args: list[Tensor]) -> tuple[int, ...]:
     """For each handle: the first place at which its variable is passed, or -1 if only rank 0 can
     use it."""
     seen: dict[Any, int] = {}
-    if not world.current().served:
+    if not record.is_served:
         return tuple(seen.setdefault(id(args[place]), place) for place in record.handles)
     found = zip(record.handles, map(mirrors.of_handle, map(args.__getitem__, record.handles)))
     return tuple(seen.setdefault(m, place) if m.is_usable else -1 for place, m in found)
@@ -143,8 +171,8 @@ def _plan(
     def read() -> Graph:
         graph = reading.read_function(function, library)
         for place in record.unranked:
-            if place < len(graph.args):
-                graph.args[place].traced = [(None,) * args[place].shape.rank].__getitem__
+            graph.args[place].traced = [(None,) * args[place].shape.rank].__getitem__
+        claims.doubt(graph)
         if library.program is function:
             graph = reading.calling(graph)
         elif record.pair:
@@ -152,7 +180,7 @@ def _plan(
         given = [arg.outputs[0] for arg in graph.args]
         graph.substitute({given[p]: given[f] for p, f in zip(record.handles, firsts) if f >= 0})
         if turn:
-            streams.share(graph, str(record.owner))
+            streams.share(graph, record.owner)
         return graph
 
     run: Any = None
@@ -168,8 +196,8 @@ def _plan(
         plan = replicated.plan(read, record.name, rows, args)
         run = plan and replicated.Function(plans.Runnable(plan))
         consistency.start_alike(private.variables_of(trace))
-    # A second plan would have new kernels, whose streams of random numbers start over.
-    return plan and _Plan(run, plan.wants_rows and not library.has_streams())
+    # In per-rank mode a second plan would begin the function's streams again.
+    return _Plan(run, plan.wants_rows and (record.is_served or not record.draws)) if plan else None
 
 
 def _open_rows(trace: Any, args: list[Tensor]) -> int:

@@ -21,7 +21,7 @@ import numpy as np
 import tensorflow as tf
 
 from matex_comm.runtime import settings, world
-from matex_comm.serving import orders, tasks
+from matex_comm.serving import interrupts, orders, tasks
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.calls import copies
 from matex_comm.tensorflow.graphs import ir, writing
@@ -39,12 +39,10 @@ class Mirror:
     kind: private.VariableKind | None  # None for a constant
     number: int = field(default_factory=lambda: next(_numbers))
     is_usable: bool = True  # not if it is no array, or if it can be written unseen
+    was_sent: bool = False
     is_current: bool = False  # the workers' whole copies have its value
     version: int | None = None  # of the shards that have its value, if any have
     handle: Any = None  # a weak reference, for a variable that has been in shards
-
-    def __post_init__(self) -> None:
-        weakref.finalize(self, orders.later, copies.free, self.number).atexit = False
 
     def spoil(self) -> None:
         self.is_current, self.version = False, None
@@ -80,10 +78,6 @@ def of_constant(tensor: Tensor) -> Mirror:
     if (mirror := getattr(tensor, _ATTRIBUTE, None)) is None:
         setattr(tensor, _ATTRIBUTE, mirror := Mirror(None))
     return mirror
-
-
-def value_of(mirror: Mirror, given: Tensor) -> Tensor:
-    return private.read_variable(given, mirror.kind.dtype) if mirror.kind else given
 
 
 def spoil_all() -> None:
@@ -165,7 +159,7 @@ def _make_whole(handle: Tensor) -> None:
     """This is no order, so that a thread may read while a step runs."""
     if (mirror := of_handle(handle)) not in _ledger.stale:
         return
-    with _ledger.lock:
+    with interrupts.deferred(), _ledger.lock:
         if mirror in _ledger.stale and mirror.kind:
             asked = (copies.rows, mirror.number, mirror.version)
             others = [tasks.submit(rank, *asked) for rank in range(1, world.current().size)]
@@ -183,14 +177,20 @@ def make_all_whole() -> None:
 os.register_at_fork(before=make_all_whole)  # a child has no link to the other ranks
 
 
-def outdated(wanted: Iterable[tuple[Mirror, Tensor]]) -> list[copies.Delivery]:
-    """What the ranks must do to have whole copies of these. They then count as current."""
+def outdated(wholes: Iterable[tuple[Mirror, Tensor]]) -> list[copies.Delivery]:
+    """What to send for a call that uses these whole, and may write them. They count as sent."""
     deliveries = []
-    for mirror, given in wanted:
-        mirror.is_current = True  # first, so that a write from now on is not missed
-        if mirror in _ledger.stale:
-            _make_whole(given)
-        deliveries.append(copies.Delivery(mirror.number, mirror.kind, value_of(mirror, given)))
+    for mirror, given in wholes:
+        if not mirror.is_current:
+            mirror.is_current = True  # first, so that a write from now on is not missed
+            if mirror.kind:
+                _make_whole(given)
+            value = private.read_variable(given, mirror.kind.dtype) if mirror.kind else given
+            deliveries.append(copies.Delivery(mirror.number, mirror.kind, value))
+            if not mirror.was_sent:
+                mirror.was_sent = True
+                weakref.finalize(mirror, orders.later, copies.free, mirror.number).atexit = False
+        mirror.version = None
     return deliveries
 
 

@@ -82,6 +82,7 @@ class Runnable:
         later = next((node for node in graph.nodes if node.op == LATER), None)
         for each in [] if has_results else [graph, *(later.bodies if later else ())]:
             each.outputs = []
+        self.is_pair = later is not None
         self._results, self._kept = len(graph.outputs), len(later.inputs) if later else 0
         self._axes = {place: axis for place, (axis, _) in plan.splits.items()}
         if later:

@@ -1,4 +1,4 @@
-"""A batch whose rows lie on the ranks that made them, and the tensors that stand for it on rank 0."""
+"""A batch whose rows lie on the ranks that made them, and what stands for it on rank 0."""
 
 import weakref
 from collections.abc import Sequence

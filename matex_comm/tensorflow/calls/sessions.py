@@ -47,7 +47,7 @@ def do_run(
                 known[key] = _divide(turn, session.graph, run)
             if turn and (divided := known[key]):
                 turn.calls_back = divided.calls_back
-                order = worker.forward, (worker.Call(divided.number, [], [], {}, {}, "", 0), False)
+                order = worker.forward, (worker.Call(divided.number),)
                 given = session, handle, divided.targets, divided.fetches, feeds, *rest
                 return turn.beside(order, lambda: original(*given))
     return original(session, handle, targets, fetches, feeds, *rest)

@@ -3,11 +3,12 @@
 Where more than a first derivative may be taken, the call runs as it is.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -23,13 +24,38 @@ _MOST_TRACES = 12  # of a layer whose settings keep changing, after which it run
 _SCALARS = {bool, int, float, str, type(None)}
 
 
+class _Form(NamedTuple):
+    """Where tensors lie in a structure, and which of them hang on which, as masks and logits do."""
+
+    structure: Any
+    leaves: list[int | tuple[Any]]  # a place among the tensors, or a setting
+    attached: list[dict[str, int]]
+
+    def unpack(self, tensors: list[Tensor]) -> Any:
+        for tensor, hung in zip(tensors, self.attached):
+            for name, place in hung.items():
+                setattr(tensor, name, tensors[place])
+        leaves = [tensors[leaf] if isinstance(leaf, int) else leaf[0] for leaf in self.leaves]
+        return tf.nest.pack_sequence_as(self.structure, leaves)
+
+
+class _Packed:
+    def __init__(self, structure: Any, leaves: list[Any]) -> None:
+        self.tensors = _with_attached([leaf for leaf in leaves if type(leaf) not in _SCALARS])
+        places = {id(tensor): place for place, tensor in enumerate(self.tensors)}
+        self.form = _Form(
+            tf.nest.map_structure(lambda _: None, structure),
+            [places.get(id(leaf), (leaf,)) for leaf in leaves],
+            [{n: places[id(x)] for n, x in _attached(t).items()} for t in self.tensors],
+        )
+
+
 @dataclass
 class _Trace:
     specs: list[tf.TensorSpec]
     function: Any = None  # None if the call cannot be traced
-    outputs: Any = None  # their structure, with a place among the function's results for each
-    attached: list[dict[str, int]] = field(default_factory=list)  # for each result
-    after: dict[str, Any] = field(default_factory=dict)  # the surroundings that it leaves
+    outputs: Any = None  # their `_Form`
+    surroundings: dict[str, Any] = field(default_factory=dict)  # as the call leaves them
 
 
 @dataclass
@@ -65,86 +91,66 @@ def _call(
     if not context.can_divide() or keras.is_pretending():
         return call(*args, **kwargs)
     record = _record_of(layer)
-    leaves = [_as_tensor(leaf) for leaf in tf.nest.flatten((args, kwargs))]
-    tensors = _with_attached([leaf for leaf in leaves if type(leaf) not in _SCALARS])
-    is_eager = all(type(t) is private.EagerTensor and t.dtype not in ir.OPAQUE for t in tensors)
-    if record.weights and tensors and is_eager and record.count <= _MOST_TRACES:
+    if record.weights and record.count <= _MOST_TRACES:
+        given = _Packed((args, kwargs), [_as_tensor(x) for x in tf.nest.flatten((args, kwargs))])
         variables = private.access(consistency.variables_among(layer.variables))
-        handles = [variable.handle for variable in variables]
-        if not private.allows_more_than_a_gradient(tensors + handles) and catalogue.allows(
-            keras, layer, is_model
-        ):
-            places = {id(tensor): place for place, tensor in enumerate(tensors)}
-            form = [places.get(id(leaf), (leaf,)) for leaf in leaves]
-            hung = [{n: places[id(x)] for n, x in _attached(t).items()} for t in tensors]
-            structure = tf.nest.pack_sequence_as((args, kwargs), list(map(repr, form)))
-            key = repr((structure, hung, keras.surroundings())), _state(layer, variables)
-
-            def on(given: list[Tensor]) -> Any:
-                _attach(given, hung)
-                parts = [given[each] if isinstance(each, int) else each[0] for each in form]
-                inner_args, inner_kwargs = tf.nest.pack_sequence_as((args, kwargs), parts)
-                return call(*inner_args, **inner_kwargs)
-
-            if (trace := _trace_for(record, key, tensors, on, layer)).function:
-                trace.after = trace.after or keras.surroundings()
-                keras.leave_behind(trace.after)
-                results = tf.nest.flatten(trace.function(*tensors))
-                _attach(results, trace.attached)
-                return tf.nest.map_structure(
-                    lambda p: None if p is None else results[p], trace.outputs
-                )
+        if _may_trace(given.tensors, variables) and catalogue.allows(keras, layer, is_model):
+            key = repr((given.form, keras.surroundings())), _state(layer, variables)
+            if (
+                trace := _trace_for(record, key, given, call, keras, type(layer).__name__)
+            ).function:
+                keras.leave_behind(trace.surroundings)
+                return trace.outputs.unpack(trace.function(*given.tensors))
     outputs = call(*args, **kwargs)
     _count(record.own_weights, next(iter(tf.nest.flatten(outputs)), None))
     return outputs
 
 
+def _may_trace(tensors: list[Any], variables: list[Any]) -> bool:
+    is_eager = all(type(t) is private.EagerTensor and t.dtype not in ir.OPAQUE for t in tensors)
+    handles = [variable.handle for variable in variables]
+    return bool(tensors) and is_eager and not private.allows_more_than_a_gradient(tensors + handles)
+
+
 def _trace_for(
-    record: _Record, key: Any, tensors: list[Tensor], on: Original, layer: Any
+    record: _Record, key: Hashable, given: _Packed, call: Original, keras: private.Keras, name: str
 ) -> _Trace:
     """Lengths that have been seen to change are left open."""
-    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in given.tensors]
     key = key, tuple((spec.dtype, spec.shape.rank) for spec in specs)
-    if trace := record.traces.get(key):
-        if all(new.is_subtype_of(old) for new, old in zip(specs, trace.specs)):
-            return trace
-        specs = [old.most_specific_common_supertype([new]) for new, old in zip(specs, trace.specs)]
+    if known := record.traces.get(key):
+        if all(new.is_subtype_of(old) for new, old in zip(specs, known.specs)):
+            return known
+        specs = [old.most_specific_common_supertype([new]) for new, old in zip(specs, known.specs)]
     trace = record.traces[key] = _Trace(specs)
     record.count += 1
-    calls = [on]  # emptied below, so that the function does not keep the layer
+    borrowed = [call, given.form]  # emptied below, so that the function does not keep the layer
 
-    def traced(*given: Tensor) -> list[Tensor]:
-        outputs = calls[0](list(given))
-        leaves = [leaf for leaf in tf.nest.flatten(outputs) if leaf is not None]
-        if not _go_together(leaves):
-            raise NotImplementedError
-        results = _with_attached(leaves)
-        places = {id(result): place for place, result in enumerate(results)}
-        trace.outputs = tf.nest.map_structure(lambda leaf: places.get(id(leaf)), outputs)
-        trace.attached = [{n: places[id(x)] for n, x in _attached(r).items()} for r in results]
-        return results
+    def traced(*tensors: Tensor) -> list[Tensor]:
+        args, kwargs = borrowed[1].unpack(list(tensors))
+        outputs = borrowed[0](*args, **kwargs)
+        packed = _Packed(outputs, tf.nest.flatten(outputs))
+        if _go_together([leaf for leaf in tf.nest.flatten(outputs) if leaf is not None]):
+            trace.outputs = packed.form
+        return packed.tensors
 
-    traced.__name__ = type(layer).__name__
-    try:
-        trace.function = tf.function(traced, autograph=False).get_concrete_function(*specs)
-    except Exception:  # the call itself will say what is wrong, if anything is
-        trace.function = None
-    calls.clear()
+    traced.__name__ = name
+    with contextlib.suppress(Exception):  # the call itself will say what is wrong, if anything is
+        function = tf.function(traced, autograph=False).get_concrete_function(*specs)
+        trace.function, trace.surroundings = trace.outputs and function, keras.surroundings()
+    borrowed.clear()
     return trace
 
 
 def _go_together(outputs: list[Tensor]) -> bool:
     """Whether a tape may take these for the results of one op. It then finds a gradient, and never
     None, for all that any of them depends on, and none of one output with respect to another."""
-    reals = list({id(each): each for each in outputs if each.dtype.is_floating}.values())
-    sources = [
-        private.ancestors([t.op for t in each.op.inputs]) for each in reals[: 9 * (len(reals) > 1)]
-    ]
-    if len(reals) > 9:
-        return False
+    reals = {each.op for each in outputs if each.dtype.is_floating}
+    if len(reals) <= 1:
+        return True
+    sources = [private.ancestors([op]) - {op} for op in reals]
     leaves = [{op for op in ops if op.type == "Placeholder"} for ops in sources]
-    is_read = any(each.op in ops for each in reals for ops in sources)
-    return not is_read and all(each == leaves[0] for each in leaves)
+    return all(map(reals.isdisjoint, sources)) and all(each == leaves[0] for each in leaves)
 
 
 def _state(layer: Any, variables: list[Any]) -> Hashable:
@@ -200,9 +206,3 @@ def _with_attached(values: list[Any]) -> list[Any]:
     found = {id(value): value for value in values}
     extras = [x for value in values for x in _attached(value).values() if id(x) not in found]
     return _with_attached(values + extras) if extras else list(found.values())
-
-
-def _attach(tensors: list[Tensor], places: list[dict[str, int]]) -> None:
-    for tensor, hung in zip(tensors, places):
-        for name, place in hung.items():
-            setattr(tensor, name, tensors[place])

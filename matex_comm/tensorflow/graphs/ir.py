@@ -1,7 +1,7 @@
 """The graph that the partitioner reads and writes: TensorFlow's ops, without its overhead."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -137,13 +137,13 @@ class Graph:
         self.nodes = in_order([node for node in self.nodes if node in live])
 
 
-def ancestors(roots: Iterable[Node]) -> set[Node]:
+def ancestors(roots: Iterable[Node], within: Container[Node] | None = None) -> set[Node]:
     """These nodes, and all that must run before them."""
     seen = set(roots)
     waiting = list(seen)
     while waiting:
         for source in waiting.pop().sources():
-            if source not in seen:
+            if source not in seen and (within is None or source in within):
                 seen.add(source)
                 waiting.append(source)
     return seen
@@ -241,6 +241,11 @@ def encode(value: Any) -> Any:
     if isinstance(value, str):
         return AttrValue(s=value.encode())
     return AttrValue(**{{bool: "b", int: "i", float: "f"}[type(value)]: value})
+
+
+def types_of(values: Sequence[Value]) -> Any:
+    """As an attribute, which has its type even when the list is empty."""
+    return AttrValue(list={"type": [value.dtype.as_datatype_enum for value in values]})
 
 
 def static_shape(shape: tf.TensorShape) -> StaticShape:

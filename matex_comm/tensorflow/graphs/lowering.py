@@ -21,6 +21,7 @@ def lower(graph: Graph) -> None:
     for each in graph.graphs():
         apply(each, _choose)
         apply(each, lambda node: _join_moments if node.op == "Mean" else None)
+        apply(each, lambda node: _sum_and_divide if node.op == "Mean" else None)
 
 
 def apply(graph: Graph, choose: Callable[[Node], Rewrite | None]) -> None:
@@ -154,7 +155,9 @@ def _join_moments(b: Builder, node: Node, readers: Readers) -> dict[Value, Value
     moments.set(corrects=bool(residues))
     first, second = moments.outputs
     mean = b.cast(first, tf.float32)
-    variance = b("Maximum", b("Sub", second, b("Square", first)), b.constant(0, tf.float64))
+    variance, noise = b("Sub", second, b("Square", first)), b.constant(2.0**-50, tf.float64)
+    is_none = b("Less", variance, b("Mul", second, noise))
+    variance = b("SelectV2", is_none, b.constant(0, tf.float64), variance)
     residue = b("Sub", first, b.cast(mean, tf.float64))
     about = b("AddV2", variance, b("Square", residue)) if residues else variance
     for measure in (r for value in squares for r in readers[value] if r and r.op == "Shape"):
@@ -164,6 +167,22 @@ def _join_moments(b: Builder, node: Node, readers: Readers) -> dict[Value, Value
         **dict.fromkeys(residues, b.cast(residue, tf.float32)),
         **dict.fromkeys(variances, b.cast(about, tf.float32)),
     }
+
+
+def _sum_and_divide(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
+    """The ranks add up their sums, and divide once: the mean of equal numbers is that number."""
+    (x, axes), dtype = node.inputs, node.outputs[0].dtype
+    if not dtype.is_floating:
+        return {}
+    wide = tf.float64 if dtype == tf.float64 else tf.float32
+    total = b.copy(node, [b.cast(x, wide), axes])
+    total.op, total.outputs[0].dtype, total.traced = "Sum", wide, node.traced
+    total.set(T=wide)
+    terms, sums = (b("Size", value, out_type=tf.int64) for value in (x, total.outputs[0]))
+    count = b.cast(b("FloorDiv", terms, b("Maximum", sums, b.constant(1, tf.int64))), wide)
+    # Grappler would turn a plain division into a product. The mean of nothing is 0 / 0.
+    mean = b("Mul", b("DivNoNan", total.outputs[0], count), b("RealDiv", count, count))
+    return {node.outputs[0]: b.cast(mean, dtype)}
 
 
 def _divide_first(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:

@@ -1,13 +1,13 @@
 """Reads a traced function, with the functions that it calls put in their callers' place."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from matex_comm.tensorflow import private
-from matex_comm.tensorflow.graphs import ir
+from matex_comm.tensorflow.graphs import claims, ir
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -35,32 +35,32 @@ class Library:
     def traces(self) -> list[Any]:
         return [private.trace_of(function) for function in self._functions.values()]
 
+    def _nodes(self) -> Iterator[Any]:
+        for function in self._functions.values():
+            yield from private.definition_of(function).node_def
+
     def ops(self) -> set[str]:
-        definitions = map(private.definition_of, self._functions.values())
-        return {node.op for definition in definitions for node in definition.node_def}
+        return {node.op for node in self._nodes()}
 
     def is_divisible(self, heavy: set[str]) -> bool:
         """Whether it has such ops, and none for a device that the other ranks may lack."""
-        nodes = [
-            n for each in self._functions.values() for n in private.definition_of(each).node_def
-        ]
-        devices = map(tf.DeviceSpec.from_string, {node.device for node in nodes})
-        is_local = all(not (each.device_index or each.task) for each in devices)
-        return is_local and any(node.op in heavy for node in nodes)
+        if heavy.isdisjoint(self.ops()):
+            return False
+        devices = map(tf.DeviceSpec.from_string, {node.device for node in self._nodes()})
+        return not any(each.device_index or each.task for each in devices)
 
     def keeps_handles(self) -> bool:
         """Whether it gives a resource to a dataset."""
-        definitions = map(private.definition_of, self._functions.values())
-        nodes = (
-            node for each in definitions for node in each.node_def if ir.keeps_handles(node.op)
-        )
-        types = (value.list.type for node in nodes for value in node.attr.values())
-        return any(tf.resource.as_datatype_enum in each for each in types)
+        attrs = (node.attr.values() for node in self._nodes() if ir.keeps_handles(node.op))
+        return any(tf.resource.as_datatype_enum in a.list.type for each in attrs for a in each)
 
     def has_streams(self) -> bool:
         """Whether any op draws from a stream that lives in its kernel."""
-        definitions = map(private.definition_of, self._functions.values())
-        return any("seed2" in node.attr for each in definitions for node in each.node_def)
+        return any("seed2" in node.attr for node in self._nodes())
+
+    def has_streams_in_xla(self) -> bool:
+        compiled = (f for f in self._functions.values() if _must_compile(private.definition_of(f)))
+        return Library(compiled).has_streams()
 
     def compiled_around(self, ops: set[str]) -> Any:
         """The outermost function that XLA must compile and that reaches all such ops, if any."""
@@ -124,7 +124,12 @@ def _read_into(
         node.inputs = [values[name] for name in proto.input if name[0] != "^"]
         node.control = [nodes[name[1:]] for name in proto.input if name[0] == "^"]
     outputs = [values[definition.ret[arg.name]] for arg in definition.signature.output_arg]
-    return append(graph, ir.in_order(own), outputs, library, compiled)
+    for name in claims.names_in(trace) & nodes.keys():
+        nodes[name].set(**{claims.CLAIMED: True})
+    # TensorFlow prunes any other op, stateful or not.
+    wanted = [value.node for value in outputs] + [nodes[n] for n in definition.control_ret.values()]
+    live = ir.ancestors(wanted, within=set(own))
+    return append(graph, ir.in_order([n for n in own if n in live]), outputs, library, compiled)
 
 
 def append(

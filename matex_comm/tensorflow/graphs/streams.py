@@ -1,18 +1,30 @@
-"""Draws from a stream that lives in a kernel, restated so that copies of the op share the stream."""
+"""Random ops keep their place in a stream in their kernels, which a copy of the graph would lack.
 
+So each copy draws through a state of ours, and one function has one stream, however it is run.
+"""
+
+import functools
+import hashlib
 import secrets
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
-from matex_comm.tensorflow.graphs import lowering, reading
+from matex_comm.tensorflow import private
+from matex_comm.tensorflow.graphs import ir, lowering, reading
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 
+# These become stateless, and so can be divided. Rank 0 keeps their counters in a table.
 STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
     "TruncatedNormal": "StatelessTruncatedNormalV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
 }
+_SEEDED, _UNSEEDED = "matex_seeded_streams", "matex_unseeded_streams"  # the tables
+_STREAM = "_stream"  # on any other seeded draw: the name of its stream
+_TYPES = {"key_dtype": tf.int64, "value_dtype": tf.int64}
 
 
 def advance(b: Builder, counter: Value, steps: Value) -> Value:
@@ -26,37 +38,53 @@ def advance(b: Builder, counter: Value, steps: Value) -> Value:
     )
 
 
-def share(top: Graph, owner: str) -> None:
+def share(graph: Graph, owner: str) -> None:
     """All graphs of one `owner` then go on from where the last has stopped."""
 
     def rewrite(b: Builder, node: Node, _: object) -> dict[Value, Value]:
-        return _from_table(b, node, f"matex_stream_{owner}/{node.name}")
+        if reading.COMPILE in node.attrs:  # XLA ignores the seeds, and has new ones in each run
+            node.attrs = {k: v for k, v in node.attrs.items() if not k.startswith("_Xla")}
+            node.set(seed=0, seed2=0)
+        if node.op in STATELESS:
+            return _from_table(b, node, f"{owner}/{node.name}")
+        if is_seeded(node):
+            node.set(**{_STREAM: f"{owner}/{node.name}"})
+        return {}
 
-    lowering.apply(top, lambda node: rewrite if _can_share(node) else None)
-    for node in top.nodes:
+    for node in graph.nodes:
+        if node.op.endswith("While") and any(map(is_draw, Graph(nodes=[node]).walk())):
+            node.set(parallel_iterations=1)
         for place, body in enumerate(node.bodies):
             share(body, f"{owner}/{node.name}/{place}")
+    lowering.apply(graph, lambda node: rewrite if is_draw(node) else None)
 
 
-def _can_share(node: Node) -> bool:
-    return node.op in STATELESS and reading.COMPILE not in node.attrs
+def is_draw(node: Node) -> bool:
+    return "seed2" in node.attrs and node.stateful and all(v.is_plain for v in node.outputs)
+
+
+def is_seeded(node: Node) -> bool:
+    return is_draw(node) and bool(node.attr("seed") or node.attr("seed2"))
 
 
 def _from_table(b: Builder, node: Node, name: str) -> dict[Value, Value]:
-    """Draw what the op's kernel would, from a place in its stream that a table keeps.
+    """Draw what the op's kernel would.
 
-    The kernel's Philox generator has the two seeds as its key and as the top of its counter, and
-    moves on by 256 for each number drawn.
+    Its Philox generator has the two seeds as its key and as the top of its counter, and moves on
+    by 256 for each number drawn.
     """
-    (shape, *bounds), zero = node.inputs, b.constant(0, tf.int64)
-    seeds = node.attr("seed"), node.attr("seed2")
-    seed, seed2 = seeds if any(seeds) else (secrets.randbits(63), secrets.randbits(63))
-    places = b("MutableHashTableV2", shared_name=name, key_dtype=tf.int64, value_dtype=tf.int64)
+    shape, *bounds = node.inputs
+    seed, seed2, table = node.attr("seed"), node.attr("seed2"), _SEEDED
+    if not is_seeded(node):
+        seed, seed2, table = secrets.randbits(63), secrets.randbits(63), _UNSEEDED
+    digest = hashlib.blake2b(name.encode(), digest_size=7).hexdigest()
+    places = b("MutableHashTableV2", shared_name=table, **_TYPES)
     count = b("Prod", b.cast(shape, tf.int64), b.constant(0))
-    place = b("LookupTableFindV2", places, b("ZerosLike", count), zero)
+    row, zero = b.constant(int(digest, 16), tf.int64), b("ZerosLike", count)
+    place = b("LookupTableFindV2", places, row, zero)
     place.node.traced = [()].__getitem__
     later = b("AddV2", place, b("Mul", count, b.constant(256, tf.int64)))
-    moved = b.node("LookupTableInsertV2", places, zero, later)
+    moved = b.node("LookupTableInsertV2", places, row, later)
     key, first = (
         b("Bitcast", b.constant(words, tf.int64), type=tf.uint64) for words in ([seed], [0, seed2])
     )
@@ -66,3 +94,28 @@ def _from_table(b: Builder, node: Node, name: str) -> dict[Value, Value]:
     drawn = b(STATELESS[node.op], shape, key, counter, b.constant(1), *bounds, dtype=dtype)
     drawn.node.traced, drawn.node.control = node.traced, [moved]
     return {node.outputs[0]: drawn}
+
+
+def keep_kernels(top: Graph) -> list[Callable[..., Any]]:
+    """On rank 0: have each other seeded draw run as an eager op, whose kernel TensorFlow keeps for
+    all copies. The caller must hold the result for as long as the graph may run."""
+    callbacks = []
+    for node in [node for node in top.walk() if _STREAM in node.attrs]:
+        callbacks.append(functools.partial(private.run_eagerly, node.op, dict(node.attrs)))
+        node.op, node.attrs = "PyFunc", {}
+        node.set(
+            token=private.register_callback(callbacks[-1]),
+            Tin=ir.types_of(node.inputs),
+            Tout=ir.types_of(node.outputs),
+        )
+    return list(callbacks)
+
+
+def start_over(original: Any, *args: Any) -> None:
+    """TensorFlow drops its kernels, as when the script sets a seed."""
+    original(*args)
+    with tf.init_scope(), tf.device("CPU:0"):
+        if tf.executing_eagerly():
+            table = tf.raw_ops.MutableHashTableV2(shared_name=_SEEDED, **_TYPES)
+            nothing = tf.zeros([0], tf.int64)
+            tf.raw_ops.LookupTableImportV2(table_handle=table, keys=nothing, values=nothing)

@@ -8,13 +8,13 @@ from typing import Any
 import tensorflow as tf
 
 from matex_comm.tensorflow import private
-from matex_comm.tensorflow.graphs import ir, reading
+from matex_comm.tensorflow.graphs import claims, ir, reading
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 
 PREFIX = "__matex_"  # of all that we name
 _STALE = (
     *("_class", "_output_shapes", "_input_shapes", "api_implements", "api_preferred_device"),
-    ir.OWN,
+    *(ir.OWN, claims.CLAIMED),
 )
 _numbers = itertools.count()
 

@@ -1,4 +1,4 @@
-"""On local batches, each rank's dropout and noise are its own, though the ranks' seeds are equal."""
+"""On local batches, each rank's dropout and noise are its own, even from equal seeds."""
 
 from typing import Any
 

@@ -34,7 +34,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Partial:
-    """The ranks' values add up to it."""
+    """The ranks' values add up to it. For a float16 they are float32, as a part may overflow where
+    the sum does not."""
 
     span: Span
 

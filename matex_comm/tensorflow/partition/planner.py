@@ -7,6 +7,8 @@ cheap ops that feed it.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
+import tensorflow as tf
+
 from matex_comm.tensorflow.graphs import ir, updates
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition import dims, variables
@@ -112,7 +114,7 @@ class Planner:
 
         found = [self.placements[value] for value in terms]
         partial = [p for p, v in zip(found, terms) if isinstance(p, Partial) and is_ours(v)]
-        if not partial or not terms[0].dtype.is_floating:
+        if not partial or not terms[0].dtype.is_floating or terms[0].dtype == tf.float16:
             return None
         if node.op in _ADD:
             accumulates = in_loop and any(origin(v).node.op == ir.ARGUMENT for v in terms)
@@ -274,7 +276,8 @@ class Planner:
         scopes = [scope, *(self.analysis.scopes[body] for body in node.bodies)]
 
         def passes(placement: Placement, value: Value) -> bool:
-            return self._crosses(placement, scopes, self.analysis.shape(value))
+            is_widened = isinstance(placement, Partial) and value.dtype == tf.float16
+            return not is_widened and self._crosses(placement, scopes, self.analysis.shape(value))
 
         def choose(slot: int) -> bool:
             """Give a slot the placement that a body would like for it."""

@@ -36,6 +36,17 @@ class _Rows(NamedTuple):
         return self.lanes.gather(self.share.one_each(), value, self.what)
 
 
+def _in_float32(site: Site) -> Site:
+    def wide(dtype: tf.DType) -> tf.DType:
+        return tf.float32 if dtype == tf.float16 else dtype
+
+    old = site.node
+    node = Node(old.op, old.name, (), old.attrs, [wide(value.dtype) for value in old.outputs])
+    node.device, half = old.device, tf.float16.as_datatype_enum
+    node.set(**{name: tf.float32 for name, value in old.attrs.items() if value.type == half})
+    return site._replace(node=node, inputs=[site.b.cast(x, wide(x.dtype)) for x in site.inputs])
+
+
 class Emitter:
     def __init__(self, job: Job, source: Graph, outer: dict[Scope, "Emitter"]) -> None:
         self._job, self._source = job, source
@@ -49,9 +60,7 @@ class Emitter:
         self._shares: dict[tuple[Span, bool], Share] = {}
         self._lengths: dict[Symbol, Value] = {}
         self._local_shapes: dict[tuple[Value, Split], Value] = {}
-        self._undealt: dict[
-            Value, Value
-        ] = {}  # this rank's part of each whose shape alone has come
+        self._undealt: dict[Value, Value] = {}  # for each that has only its shape: our part
         self._readers = source.readers()
         self.splits: dict[int, tuple[int, Value]] = {}  # for LATER's inputs: the axis and the span
 
@@ -104,32 +113,21 @@ class Emitter:
     def _receive(self, node: Node, parts: list[Value]) -> tuple[list[Value], list[Node]]:
         """Of a tensor that the ranks only measure and cut, none is sent more than its rows."""
 
-        def is_only_cut(value: Value) -> bool:
-            uses = (
-                (reader, want)
-                for reader in self._readers[value]
-                for each, want in (
-                    zip(reader.inputs, self._planner.wants(reader)) if reader else [(value, WHOLE)]
-                )
-                if each is value
-            )
-            cuts = (isinstance(want, Split) or (n and n.op in MEASURES) for n, want in uses)
-            return bool(self._analysis.shape(value)) and all(cuts)
-
         given = dict(zip(node.outputs, parts))
-        self._undealt |= (
-            cut := {value: part for value, part in given.items() if is_only_cut(value)}
-        )
-        given = cut | given
-        made = self._b.node(
-            node.op,
-            self._lanes.token,
-            list(given.values()),
-            number=len(cut),
-            what=node.attr("what"),
-        )
+        cut = {value: part for value, part in given.items() if self._is_only_cut(value)}
+        self._undealt |= cut
+        given, attrs = cut | given, {"number": len(cut), "what": node.attr("what")}
+        made = self._b.node(node.op, self._lanes.token, list(given.values()), **attrs)
         wholes = dict(zip(given, made.outputs))
         return [self._declared(wholes[v], v.traced_shape()) for v in node.outputs], [made]
+
+    def _is_only_cut(self, value: Value) -> bool:
+        def cuts(reader: Node) -> bool:
+            wants = (w for v, w in zip(reader.inputs, self._planner.wants(reader)) if v is value)
+            return reader.op in MEASURES or all(isinstance(want, Split) for want in wants)
+
+        readers = self._readers[value]
+        return bool(self._analysis.shape(value)) and all(n and cuts(n) for n in readers)
 
     def _deal(self, value: Value, hollow: Value, share: Share, axis: int) -> Value:
         b, shape = self._b, self._analysis.shape(value)
@@ -205,6 +203,8 @@ class Emitter:
                             node.inputs[place], inputs[place], cut, len(axes)
                         )
             site = Site(self._b, node, inputs, rows, step and step.label)
+            if step and isinstance(step.gives[0], Partial) and node.outputs[0].dtype == tf.float16:
+                site = _in_float32(site)
             if convolution := self._as_taps(node, step):
                 outputs = [taps.write(self._b, convolution, inputs)]
             else:

@@ -169,5 +169,6 @@ class Share:
         return b("Slice", whole, *self.window(b, whole, axis, shape))
 
     def part(self, b: Builder, whole: Value) -> Value:
-        """A partial sum of which the ranks' copies add up to `whole`."""
-        return b("RealDiv", whole, self.scalar("parts", b, whole.dtype))
+        """A partial sum of which the ranks' copies add up to `whole`, exactly."""
+        is_first = b("Equal", self.scalar("place", b), b.constant(0))
+        return b("SelectV2", is_first, whole, b.constant(-0.0, whole.dtype))

@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import tensorflow as tf
+
 from matex_comm import _core, scheduler
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition.emission.meetings import Lanes, Round
@@ -104,10 +106,9 @@ class Traffic:
 
     def _round(self, span: Span, values: list[Value]) -> Round:
         sized = [
-            scheduler.Gradient(
-                self._keys[v], v.dtype, self._planner.analysis.size(v) * v.dtype.size
-            )
+            scheduler.Gradient(self._keys[v], dtype, self._planner.analysis.size(v) * dtype.size)
             for v in values
+            for dtype in [tf.float32 if v.dtype == tf.float16 else v.dtype]
         ]
         buckets = scheduler.plan(sized, self._job.bucket_bytes, _MOST_BUCKETS)
         buckets = [scheduler.Bucket(next(self._job.slots), bucket.keys) for bucket in buckets]
@@ -141,7 +142,7 @@ class Traffic:
             values = [self._values[key] for key in bucket.keys]
             wholes = dict(zip(values, round.wait(bucket, [n for n in latest if n.stateful])))
         self._job.sent += values
-        return wholes
+        return {value: self._lanes.b.cast(whole, value.dtype) for value, whole in wholes.items()}
 
     def _at_once(self, values: list[Value]) -> dict[Value, Value]:
         wholes, sums = {}, defaultdict(list)

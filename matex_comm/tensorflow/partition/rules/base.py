@@ -27,7 +27,7 @@ class Rows(Protocol):
     """This rank's rows of a span, as int32 scalars of the graph being written."""
 
     def scalar(self, name: str, builder: Builder) -> Value:
-        """ "start", "mine" or "total"."""
+        """ "start", "mine", "others" or "total"."""
 
     def fraction(self, builder: Builder, dtype: Any) -> Value:
         """The share of all rows that these are."""

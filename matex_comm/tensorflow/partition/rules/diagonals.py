@@ -20,10 +20,13 @@ def _labels(op: Op, offset: int) -> tuple[list[Any], str | None]:
 
 
 def _rows(site: Site, axis: int, name: str) -> Value:
-    """One of the span's scalars, in rows of the first input, which lie on this axis."""
-    b = site.b
-    length = b.item(b("Shape", site.inputs[0]), axis)
-    return b("Mul", b("Div", length, site.scalar("mine")), site.scalar(name))
+    """One of the span's scalars, in rows of the first input, which lie on this axis. Those that
+    are 0 while the span is off are right whatever its length is then."""
+    return site.b("Mul", site.b("Div", _length(site, axis), site.scalar("mine")), site.scalar(name))
+
+
+def _length(site: Site, axis: int) -> Value:
+    return site.b.item(site.b("Shape", site.inputs[0]), axis)
 
 
 @rule("MatrixDiagPartV3")
@@ -56,8 +59,9 @@ def _make(op: Op) -> Rule:
         if site.label != _ROW:
             return site.copy()
         diagonal, *_, padding = site.inputs
-        numbers = (_rows(site, len(batch), name) for name in ("start", "mine", "total"))
-        return site.copy([diagonal, *numbers, padding])
+        start, others = (_rows(site, len(batch), name) for name in ("start", "others"))
+        mine = _length(site, len(batch))
+        return site.copy([diagonal, start, mine, site.b("AddV2", mine, others), padding])
 
     shape = op.shape(0)
     if [op.ints(index) for index in (1, 2, 3)] != [[0], [-1], [-1]] or not shape:

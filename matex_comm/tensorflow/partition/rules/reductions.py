@@ -47,14 +47,6 @@ def _weigh(site: Site, mean: Value) -> Value:
     return site.b("Mul", mean, site.rows.fraction(site.b, mean.dtype))
 
 
-@rule("Mean")
-def _mean(op: Op) -> Rule:
-    axes = op.axes(1, op.rank(0))
-    made = _reduce(op, axes, op.attr("keep_dims"), op.node.outputs[0].dtype.is_floating)
-    made.write = lambda site: [_weigh(site, y) if site.label in axes else y for y in site.copy()]
-    return made
-
-
 @rule(MOMENTS)
 def _moments(op: Op) -> Rule:
     def write(site: Site) -> list[Value]:
@@ -68,6 +60,7 @@ def _moments(op: Op) -> Rule:
             deviations = b("Sub", x, mean)
             residue = average(deviations)
             variance = b("Sub", average(b("Square", deviations)), b("Square", residue))
+            residue = b("SelectV2", b("IsFinite", mean), residue, b.constant(0, tf.float64))
             mean = b("AddV2", b.cast(mean, tf.float64), residue)
         else:
             mean, variance = b.cast(mean, tf.float64), average(b("SquaredDifference", x, mean))
@@ -97,7 +90,7 @@ def _associative(op: Op) -> Rule:
     return made
 
 
-@rule("ArgMax ArgMin EuclideanNorm")
+@rule("ArgMax ArgMin EuclideanNorm Mean")
 def _other(op: Op) -> Rule:
     return _reduce(op, op.axes(1, op.rank(0)), op.attr("keep_dims", False), cuttable=False)
 
