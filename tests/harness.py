@@ -1,9 +1,10 @@
-"""Runs a file's cases in one process, alone or on every rank, since TensorFlow is slow to import.
+"""Runs a file's cases in one process, alone or as a job, since TensorFlow is slow to import.
 
 A case returns what must be the same as in the serial run.
 """
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import re
@@ -13,11 +14,14 @@ import traceback
 from unittest import mock
 
 import numpy as np
+import on_workers
 import tensorflow as tf
 
 from matex_comm import _core
 from matex_comm.runtime import log, world
-from matex_comm.tensorflow import partition
+from matex_comm.serving import orders
+from matex_comm.tensorflow import partition, private
+from matex_comm.tensorflow.calls import mirrors, served
 from matex_comm.tensorflow.timing import steps
 
 if os.environ.get("TF_USE_LEGACY_KERAS"):
@@ -28,20 +32,33 @@ else:
 layers = keras.layers
 KERAS_3 = hasattr(keras, "ops")
 CASES = {}
-_BESIDE = re.compile(
-    "GPU|what it counts"
-)  # notices about the machine, and about a case's own tally
+_BESIDE = re.compile("GPU")  # notices about the machine
 
 
 def case(function=None, *, says=(), divided=0.9, rtol=2e-4, keras=None):
     """`says` has a phrase for each notice that is due, and `divided` is the least share of the
     arithmetic; with 0, none may be divided. `keras` is the generation that the case needs."""
+    expected = {"says": says, "divided": divided, "rtol": rtol, "keras": keras}
     if function is None:
-        options = {"says": says, "divided": divided, "rtol": rtol}
-        return lambda function: case(function, keras=keras, **options)
-    if keras in (None, 3 if KERAS_3 else 2):
-        CASES[function.__name__] = function, {"says": says, "divided": divided, "rtol": rtol}
+        return lambda function: case(function, **expected)
+    function.expected = expected
+    CASES[function.__name__] = function
     return function
+
+
+def everywhere(function, *args):
+    """Run a function of a module that the workers can import on every rank."""
+    return orders.everyone(function, *args) if world.current().served else function(*args)
+
+
+@contextlib.contextmanager
+def link(byte_seconds):
+    """Plans that are made meanwhile take a byte between hosts to need this long."""
+    everywhere(on_workers.set_link, byte_seconds)
+    try:
+        yield
+    finally:
+        everywhere(on_workers.set_link, 0)
 
 
 def data(*shape, classes=0):
@@ -70,7 +87,7 @@ def plans():
 
     def keep(*args):
         plan = original(*args)
-        graphs.append(plan.graph)
+        graphs.append(dataclasses.replace(plan.graph, nodes=list(plan.graph.nodes)))
         return plan
 
     with mock.patch.object(partition, "partition", keep):
@@ -83,18 +100,42 @@ def plain(value):
     return value if value is None or isinstance(value, str) else np.asarray(value)
 
 
+def compare_copies(differences):
+    """After each served call, note the variables of which a worker's copy is not rank 0's."""
+    original = served.Function.__call__
+
+    def call(function, turn, args):
+        results = original(function, turn, args)
+        handles = {mirrors.of_handle(arg): arg for arg in args if arg.dtype == tf.resource}
+        mine = {
+            mirror.number: on_workers.digest(private.read_variable(handle, mirror.kind.dtype))
+            for mirror, handle in handles.items()
+            if mirror.is_current
+        }
+        found = turn.everyone(on_workers.differing, mine)
+        # A thread may have written one since.
+        differences.extend(m for m in handles if m.is_current and m.number in found)
+        return results
+
+    served.Function.__call__ = call
+
+
 def main():
     path, *chosen = sys.argv[1:]
-    outcomes, ranks = {}, world.current()
-    ranks.byte_seconds = 0  # or plans would follow the load on this machine
+    outcomes, ranks, differences = {}, world.current(), []
+    everywhere(on_workers.set_link, 0)  # or plans would follow the load on this machine
     steps.stop()  # whether a verdict comes depends on the machine's load
+    compare_copies(differences)
     for name in chosen or CASES:
-        function, expected = CASES[name]
+        function = CASES[name]
+        if function.expected["keras"] not in (None, 3 if KERAS_3 else 2):
+            continue
         keras.backend.clear_session()
         keras.mixed_precision.set_global_policy("float32")
         keras.utils.set_random_seed(7)
         notices, before, began = [], _core.statistics(), time.monotonic()
         log.notice = log.info = notices.append
+        differences.clear()
         try:
             values, error = [plain(leaf) for leaf in tf.nest.flatten(function())], None
         except Exception:
@@ -102,16 +143,16 @@ def main():
             print(name, error, file=sys.stderr)
         counts = {key: count - before[key] for key, count in _core.statistics().items()}
         bits = [v.tobytes() for v in values if isinstance(v, np.ndarray) and v.dtype != object]
+        everyones = [] if ranks.served else ranks.allgather(bits, f"the end of {name}")
         outcomes[name] = {
             "values": values,
             "error": error,
-            "identical": all(
-                theirs == bits for theirs in ranks.allgather(bits, f"the end of {name}")
-            ),
+            "identical": not differences and all(theirs == bits for theirs in everyones),
             "notices": sorted({notice for notice in notices if not _BESIDE.search(notice)}),
             "seconds": time.monotonic() - began,
             **counts,
-            **expected,
+            **function.expected,
         }
-    with open(path, "wb") as file:
-        pickle.dump(outcomes, file)
+    if ranks.rank == 0:
+        with open(path, "wb") as file:
+            pickle.dump(outcomes, file)

@@ -106,8 +106,7 @@ def _keras(keras: private.Keras) -> list[Row]:
     ]
     if world.current().served:
         return rows + _keras_inputs(keras)
-    return [
-        *rows,
+    per_rank: list[Row] = [
         (callbacks, "on_train_batch_end", fitting.after_batch),
         (callbacks, "on_epoch_end", fitting.after_epoch),
         (callbacks, "on_epoch_begin", fitting.then_check),
@@ -118,6 +117,7 @@ def _keras(keras: private.Keras) -> list[Row]:
         (keras.Model, "make_train_function", knowing(local_fit.make_train_function)),
         (keras.Model, keras.epoch_logs, local_fit.logs_of_all_ranks),
     ]
+    return rows + per_rank
 
 
 def _keras_inputs(keras: private.Keras) -> list[Row]:

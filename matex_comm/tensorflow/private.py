@@ -202,10 +202,8 @@ def run_eagerly(op: str, attrs: dict[str, Any], *arrays: Any) -> list[Any]:
     values = ((name, getattr(value, value.WhichOneof("value"))) for name, value in attrs.items())
     context, inputs = _eager.context(), [tf.constant(array) for array in arrays]
     try:
-        flat = tuple(item for pair in values for item in pair)
-        results = _execute(
-            context._handle, "CPU:0", op, inputs, flat, len(op_definition(op).output_arg)
-        )
+        flat, count = tuple(x for pair in values for x in pair), len(op_definition(op).output_arg)
+        results = _execute(context._handle, "CPU:0", op, inputs, flat, count)
     except Exception as error:
         raise _as_op_error(error) from None
     return [result.numpy() for result in results]

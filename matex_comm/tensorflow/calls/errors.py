@@ -18,7 +18,7 @@ def as_the_scripts(error: Any, function: Any) -> Any:
     if node := _NODE.search(message):
         caller, _, rest = node[1].partition("/")
         while rest and (callee := private.called_by(callers[-1], caller)):
-            message = _NODE.sub(lambda _, rest=rest: "{{node " + rest + "}}", message, 1)
+            message = message.replace("{{node " + caller + "/", "{{node ", 1)
             callers.append(callee)
             caller, _, rest = rest.partition("/")
     names = (private.definition_of(each).signature.name for each in callers)

@@ -69,9 +69,9 @@ def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
         record = _records[function] = _Record(function)
     if record.keeps_handles and record.is_served:
         mirrors.escape(arg for arg in args if arg.dtype == tf.resource)
-    stand_in = record.is_worth_it and functools.partial(
-        _call, function, record, _may_divide(record)
-    )
+    stand_in = None
+    if record.is_worth_it:
+        stand_in = functools.partial(_call, function, record, _may_divide(record))
     # Python that the graph calls back may run on this thread, between two of its collectives.
     with context.setting(solo=True, stand_in=stand_in):
         return original(function, *args)
@@ -131,7 +131,9 @@ def _whole(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor] |
     """For a function that draws: the script's own graph would begin its streams again."""
     if record.whole is None:
         with plans.or_whole(record.name):
-            graph = reading.read_function(function, reading.Library([function]))
+            library = reading.Library([function])
+            library.opens_compiled = False
+            graph = reading.read_function(function, library)
             streams.share(graph, record.owner)
             callbacks = streams.keep_kernels(graph)
             record.whole = writing.Registered(graph), callbacks

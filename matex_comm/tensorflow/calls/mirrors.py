@@ -161,9 +161,10 @@ def _make_whole(handle: Tensor) -> None:
         return
     with interrupts.deferred(), _ledger.lock:
         if mirror in _ledger.stale and mirror.kind:
-            asked = (copies.rows, mirror.number, mirror.version)
-            others = [tasks.submit(rank, *asked) for rank in range(1, world.current().size)]
-            parts = [copies.rows(*asked[1:]), *(task.result() for task in others)]
+            assert mirror.version is not None
+            asked, size = (mirror.number, mirror.version), world.current().size
+            others = [tasks.submit(rank, copies.rows, *asked) for rank in range(1, size)]
+            parts = [copies.rows(*asked), *(task.result() for task in others)]
             private.assign_variable(handle, np.concatenate(parts), mirror.kind.dtype)
             _ledger.stale.discard(mirror)
 

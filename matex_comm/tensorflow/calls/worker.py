@@ -81,9 +81,8 @@ def lacking(ops: list[str]) -> list[str]:
 
 def install(number: int, frozen: bytes, rows: int | None, sources: sourcing.Sources) -> None:
     if plan := plans.agreed(lambda: shipping.thaw(frozen), "", rows, sources):
-        _graphs[number] = _Installed(
-            plans.Runnable(plan, has_results=False), _blanks(plan.graph.args)
-        )
+        runnable = plans.Runnable(plan, has_results=False)
+        _graphs[number] = _Installed(runnable, _blanks(runnable.args))
 
 
 def uninstall(number: int) -> None:

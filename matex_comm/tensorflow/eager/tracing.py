@@ -96,9 +96,8 @@ def _call(
         variables = private.access(consistency.variables_among(layer.variables))
         if _may_trace(given.tensors, variables) and catalogue.allows(keras, layer, is_model):
             key = repr((given.form, keras.surroundings())), _state(layer, variables)
-            if (
-                trace := _trace_for(record, key, given, call, keras, type(layer).__name__)
-            ).function:
+            trace = _trace_for(record, key, given, call, keras, type(layer).__name__)
+            if trace.function:
                 keras.leave_behind(trace.surroundings)
                 return trace.outputs.unpack(trace.function(*given.tensors))
     outputs = call(*args, **kwargs)
@@ -124,7 +123,7 @@ def _trace_for(
         specs = [old.most_specific_common_supertype([new]) for new, old in zip(specs, known.specs)]
     trace = record.traces[key] = _Trace(specs)
     record.count += 1
-    borrowed = [call, given.form]  # emptied below, so that the function does not keep the layer
+    borrowed: list[Any] = [call, given.form]  # emptied below, or the function would keep the layer
 
     def traced(*tensors: Tensor) -> list[Tensor]:
         args, kwargs = borrowed[1].unpack(list(tensors))

@@ -21,6 +21,7 @@ class Library:
     def __init__(self, functions: Iterable[Any]) -> None:
         self._functions: dict[str, Any] = {}
         self.program: Any = None  # the function whose calls are not opened
+        self.opens_compiled = True
         waiting = list(functions)
         while waiting:
             function = waiting.pop()
@@ -31,6 +32,10 @@ class Library:
 
     def get(self, name: str) -> Any:
         return self._functions.get(name)
+
+    def opens(self, function: Any) -> bool:
+        is_compiled = _must_compile(private.definition_of(function))
+        return can_open(function) and (self.opens_compiled or not is_compiled)
 
     def traces(self) -> list[Any]:
         return [private.trace_of(function) for function in self._functions.values()]
@@ -142,7 +147,7 @@ def append(
         callee = library.get(node.attrs["f"].func.name if node.op in _CALLS else node.op)
         if node.op in _CALLS and callee is not None and callee is library.program:
             node.op, node.stateful, node.bodies = PROGRAM, True, [read_function(callee, library)]
-        elif node.op == "IdentityN" or (callee is not None and can_open(callee)):
+        elif node.op == "IdentityN" or (callee is not None and library.opens(callee)):
             results = node.outputs
             moved.update(zip(results, _open(graph, node, callee, library, compiled)))
         elif node.op in ir.BODIES:

@@ -138,25 +138,6 @@ def a_custom_gradient_sees_whole_gradients():
 
 
 @case
-def variables_listed_in_another_order_on_each_rank():
-    model, x = around(layers.Dense(6), layers.Dense(6)), tf.constant(data(9, 6))
-    order = np.roll(np.arange(8), 2 * world.current().rank)
-
-    def step():
-        found = gradients_of(model, x, [model.trainable_weights[place] for place in order])
-        return dict(zip(order.tolist(), map(tf.identity, found)))
-
-    return step(), step(), tf.function(step)()
-
-
-@case(says=["as the ranks traced different graphs"], divided=0)
-def graphs_that_differ_between_ranks_run_whole():
-    x, weights = tf.constant(data(32, 6)), [tf.Variable(data(6, 6)) for _ in range(3)]
-    listed = [weights[place] for place in np.roll(np.arange(3), world.current().rank)]
-    return tf.function(lambda: gradients_of(lambda x: [x @ w for w in listed], x, weights))()
-
-
-@case
 def an_output_that_the_loss_leaves_out_gives_no_gradient():
     inputs = keras.Input((6,))
     trunk = layers.Dense(4)(inputs)

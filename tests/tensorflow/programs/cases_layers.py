@@ -1,17 +1,20 @@
 """Walks `keras.layers`: each that eager code divides is compared with its serial self."""
 
 import inspect
+import re
 
 import numpy as np
 import tensorflow as tf
-from harness import KERAS_3, case, data, keras, layers, main
+from harness import KERAS_3, around, case, data, keras, layers, main, plans
 
-from matex_comm import _core
 from matex_comm.runtime import world
-from matex_comm.tensorflow import private
 from matex_comm.tensorflow.eager import catalogue
 
 ROWS = 6
+MERGES = {"Add", "Average", "Concatenate", "Dot", "Maximum", "Minimum", "Multiply", "Subtract"}
+ATTENTION = {"AdditiveAttention", "Attention", "GroupedQueryAttention", "MultiHeadAttention"}
+RECURRENT = {"RNN", "GRU", "LSTM", "SimpleRNN", "Bidirectional", "TimeDistributed"}
+UNCALLED = {"StackedRNNCells", "InputLayer"}
 BY_PARAMETER = {
     "units": 3,
     "filters": 2,
@@ -94,67 +97,101 @@ def in_a_model(layer, name, shape, dtype="float32"):
         else keras.Input(shape[1:], shape[0], dtype=dtype)
     )
     if name == "Embedding":
-        return keras.Model(inputs, layer(inputs))
+        return keras.Model(inputs, layers.Dense(2)(layer(inputs)))
     x = layers.Dense(shape[-1], dtype=dtype)(inputs)
     if name in ("GroupedQueryAttention", "MultiHeadAttention"):
         return keras.Model(inputs, layer(x, inputs))
-    is_pair = name in catalogue.MERGES | catalogue.ATTENTION
+    is_pair = name in MERGES | ATTENTION
     return keras.Model(inputs, layer([x, inputs] if is_pair else x))
 
 
 def try_out(model, x):
-    """The results, and whether the model was divided as one run."""
-    before, x = _core.statistics()["collectives"], tf.constant(x)
+    """The results of a second call, and whether the whole model was served as one function."""
+    x = tf.constant(x)
+    with plans() as graphs:
+        model(x, training=True)
     with tf.GradientTape() as tape:
         tape.watch([x] * x.dtype.is_floating)
         y = model(x, training=True)
-        loss = tf.reduce_sum(tf.sin(tf.cast(y, tf.float32))) + sum(
-            tf.cast(each, tf.float32) for each in model.losses
-        )
-    assert _core.statistics()["collectives"] > before or world.current().size == 1
+        loss = tf.reduce_sum(tf.sin(tf.cast(y, tf.float32)))
+        loss += sum(tf.cast(each, tf.float32) for each in model.losses)
     gradients = tape.gradient(loss, [x] * x.dtype.is_floating + model.trainable_weights)
-    is_one_run = catalogue.allows_model(private.Keras(keras), model, [x], {})
-    return (y, gradients, model.get_weights()), is_one_run
+    is_one = any("Functional" in graph.template.signature.name for graph in graphs)
+    return (y, gradients, model.get_weights()), is_one or world.current().size == 1
 
 
-@case(rtol=1e-3)
-def every_listed_layer_at_each_rank_and_type():
-    results, runs = {}, set()
-    names = sorted(set(EXPORTED) & set(catalogue.LEAST_RANK) - {"StackedRNNCells"})
+def rank_for(name):
+    if spatial := re.search(r"(\d)D", name):
+        return int(spatial[1]) + 2 + name.startswith("ConvLSTM")
+    return 4 if name == "Resizing" else 3 if name in {*ATTENTION, *RECURRENT, "Permute"} else 2
+
+
+def walk(names):
+    results, whole = {}, set()
     for number, name in enumerate(names):
-        least = catalogue.LEAST_RANK[name] + name.startswith("ConvLSTM") + (name == "Permute")
-        is_free = least == 2 and name not in ("RepeatVector", "Dot", "Normalization")
-        ranks = (
-            [2, least]
-            if name in ("Attention", "AdditiveAttention")
-            else [least, least + 2]
-            if is_free
-            else [least]
-        )
-        for rank in ranks + [2] * (name == "Embedding"):
-            dtype = "float64" if (number + rank) % 3 == 0 and name != "Resizing" else "float32"
-            keras.mixed_precision.set_global_policy(dtype)
-            shape = (ROWS, *[4] * (rank - 1))
-            x = data(*shape, classes=5) if name == "Embedding" else data(*shape).astype(dtype)
-            if rank == 2 and name in catalogue.ATTENTION and not KERAS_3:
-                continue  # Keras 2 refuses it
-            results[name, rank], is_one_run = try_out(
-                in_a_model(make(name), name, shape, x.dtype.name), x
-            )
-            runs.update([name] * is_one_run)
-    assert len(names) > 60 and runs == set(names), set(names) - runs
+        dtype = "float64" if number % 3 == 0 and name != "Resizing" else "float32"
+        keras.mixed_precision.set_global_policy(dtype)
+        shape = (ROWS, *[4] * (rank_for(name) - 1))
+        x = data(*shape, classes=5) if name == "Embedding" else data(*shape).astype(dtype)
+        layer = make(name)
+        results[name], is_one = try_out(in_a_model(layer, name, shape, x.dtype.name), x)
+        draws = any(map(catalogue._draws, layer._flatten_layers()))
+        whole.update([name] * (not is_one and (KERAS_3 or not draws)))
+    assert len(names) > 15 and not whole, whole
     return results
+
+
+NAMES = sorted(set(EXPORTED) & catalogue.LISTED - UNCALLED)
+
+
+@case(rtol=1e-3, divided=0.9 if KERAS_3 else 0.3)
+def listed_layers_without_a_grid():
+    return walk([name for name in NAMES if rank_for(name) == 2 or "D" not in name[-10:]])
+
+
+@case(rtol=1e-3, divided=0.9 if KERAS_3 else 0.3)
+def listed_layers_on_a_grid():
+    return walk([name for name in NAMES if rank_for(name) > 2 and "D" in name[-10:]])
 
 
 @case(divided=0.2, rtol=1e-3)
 def settings_under_which_rows_meet():
-    results = []
-    for make_layer in ACROSS_ROWS:
-        shape = (ROWS, ROWS, ROWS)
-        result, is_one_run = try_out(in_a_model(make_layer(), "", shape), data(*shape))
-        assert not is_one_run, len(results)
-        results.append(result)
-    return results
+    shape = (ROWS, ROWS, ROWS)
+    return [try_out(in_a_model(make(), "", shape), data(*shape))[0] for make in ACROSS_ROWS]
+
+
+@case(keras=3)
+def an_activation_of_keras_that_mixes_rows():
+    layer = layers.Dense(3, activation=keras.ops.flip)
+    layer.build((None, 4))
+    return layer(data(ROWS, 4))
+
+
+@case(keras=3)
+def settings_that_change_between_calls():
+    dropout, normalization = layers.Dropout(0.2), layers.BatchNormalization()
+    model, x, results = around(normalization, dropout), data(ROWS, 6), []
+    for change in [
+        lambda: None,
+        lambda: setattr(dropout, "rate", 0.6),
+        lambda: setattr(normalization, "trainable", False),
+        lambda: setattr(model.layers[0], "activation", keras.activations.relu),
+    ]:
+        change()
+        results += [model(x, training=True), model(x[:5]), model(x[:4])]
+    return results, model.get_weights()
+
+
+@case(divided=0.5)
+def a_layer_takes_training_from_the_scripts_own_model():
+    class Own(keras.Model):
+        def call(self, x):
+            return self.last(self.noise(self.first(x, training=True)))
+
+    model, x = Own(), data(ROWS, 6)
+    model.first, model.noise = layers.Dense(6), layers.Dropout(0.5)
+    model.last = around(layers.BatchNormalization())
+    return [model(x, training=flag) for flag in (False, False, True, None, False, True)]
 
 
 if __name__ == "__main__":

@@ -21,10 +21,6 @@ from matex_comm.serving import tasks
 from matex_comm.tensorflow.calls import resident, worker
 from matex_comm.tensorflow.graphs import shipping
 
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
-
 
 def stepper(front=lambda x: x, back=lambda loss: None):
     w = tf.Variable(data(6, 4) / 3)
@@ -98,7 +94,7 @@ def writes_by_a_dataset_an_alias_a_function_and_a_thread():
     return results, w
 
 
-@case
+@case(keras=3)  # Keras 2's serial run has one thread, on which TensorFlow would wait for itself
 def python_within_a_step_writes_a_variable_and_calls_a_model():
     scale, (_, inner) = tf.Variable(1.0), stepper()
 
@@ -394,4 +390,6 @@ def the_workers_free_what_the_script_has_dropped():
 
 
 if __name__ == "__main__":
+    [cpu] = tf.config.list_physical_devices("CPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     main()

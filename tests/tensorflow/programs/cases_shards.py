@@ -1,28 +1,31 @@
 """Wide layers between hosts, whose weights and optimizer state stay in shards from step to step."""
 
+import contextlib
 import inspect
 import multiprocessing
-import signal
 import threading
 import time
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 from harness import KERAS_3, around, case, data, fit, keras, layers, main
 
-import matex_comm
 from matex_comm import _core
 from matex_comm.runtime import world
+from matex_comm.serving import tasks
 from matex_comm.tensorflow import consistency
-from matex_comm.tensorflow.calls import shards
+from matex_comm.tensorflow.calls import mirrors
 
 optimizers = keras.optimizers
 ROWS, COLUMNS = 523, 530
 
 
+def is_stale(variable):
+    return mirrors.is_stale(consistency.variable_of(variable).handle)
+
+
 def assert_sharded(*variables):
-    stale = [shards.is_stale(v) for v in consistency.variables_among(variables)]
+    stale = [is_stale(variable) for variable in variables]
     assert all(stale) or world.current().size == 1, stale
 
 
@@ -40,10 +43,6 @@ def trainer(dtype="float32"):
     return kernel, velocity, lambda: step(data(7, ROWS))
 
 
-def everyones(value):
-    return world.current().allgather(value, "a test")
-
-
 @case(divided=0.6, rtol=1e-3)
 def no_weights_or_gradients_travel_until_the_script_reads_them():
     results = []
@@ -51,9 +50,12 @@ def no_weights_or_gradients_travel_until_the_script_reads_them():
         kernel, velocity, step = trainer(dtype)
         step()
         before = _core.statistics()["bytes_sent"]
-        with mock.patch.object(world.current(), "shards", wraps=world.current().shards) as store:
-            losses = [step() for _ in range(4)]
-        assert not store.read.called and _core.statistics()["bytes_sent"] - before < ROWS * COLUMNS
+        fetched = tasks.statistics()
+        losses = [step() for _ in range(4)]
+        assert (
+            fetched == tasks.statistics()
+            and _core.statistics()["bytes_sent"] - before < ROWS * COLUMNS
+        )
         assert_sharded(kernel, velocity)
         results += [losses, kernel, velocity]
     return results
@@ -85,7 +87,7 @@ def every_optimizer_on_shards():
         options = {"epsilon": 1e-3} if "epsilon" in inspect.signature(kind).parameters else {}
         optimizer = kind(**options, **({"learning_rate": 1e-5} if name == "Lion" else {}))
         kernel = train_with(optimizer)
-        sharded.update([name] if shards.is_stale(consistency.variable_of(kernel)) else [])
+        sharded.update([name] if is_stale(kernel) else [])
         results[name] = kernel.numpy(), [variable.numpy() for variable in optimizer.variables]
     assert {"Adam", "AdamW", "Lion", "RMSprop", "SGD"} <= sharded or world.current().size == 1
     return results
@@ -98,9 +100,9 @@ def fit_with_validation_a_constraint_averages_and_a_checkpoint():
     optimizer = optimizers.Adam(1e-3, epsilon=1e-3, clipnorm=0.1, use_ema=True)
     kernel = model.layers[2].kernel
     watch = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_, **__: seen.append(is_stale())
+        on_train_batch_end=lambda *_, **__: seen.append(is_stale(kernel))
     )
-    seen, is_stale = [], lambda: shards.is_stale(consistency.variable_of(kernel))
+    seen = []
     callbacks = [watch, keras.callbacks.ModelCheckpoint("shards.keras")]
     x = data(34, 6)  # the last batch has one row
     options = {"validation_data": (x[:9], x[:9, :2]), "callbacks": callbacks}
@@ -145,28 +147,12 @@ def a_dataset_or_an_alias_from_before_the_first_step_stays_current():
 
 
 @case(divided=0.6, rtol=1e-3)
-def one_rank_reads_while_the_others_go_on_or_have_dropped_the_variable():
-    ranks, seen = world.current(), []
-    kernel, velocity, step = trainer()
-    for reader in (0, ranks.size - 1):
-        step()
-        with matex_comm.alone():
-            seen += [kernel.numpy()] if ranks.rank == reader else [None]
-    step()
-    if ranks.rank:
-        del kernel, velocity, step
-    trainer()[2]()
-    seen.append(None if ranks.rank else velocity.numpy())
-    return [everyones(value)[reader] for value, reader in zip(seen, (0, -1, 0))]
-
-
-@case(divided=0.6, rtol=1e-3)
 def a_thread_reads_the_weights_of_some_step():
     kernel, velocity, step = trainer()
     start, reads, done = kernel.numpy(), [], threading.Event()
 
     def read():
-        while world.current().rank == 0 and not done.wait(0.002):
+        while not done.wait(0.002):
             reads.append(kernel.numpy())
 
     reader, state = threading.Thread(target=read), np.random.get_state()
@@ -181,24 +167,53 @@ def a_thread_reads_the_weights_of_some_step():
     for _ in range(12):
         step()
         history.append(kernel.numpy())
-    assert reads or world.current().rank
+    assert reads
     assert all(any(np.allclose(read, each, 0, 1e-6) for each in history) for read in reads)
     return end, history[-1]
 
 
 @case(divided=0.6, rtol=1e-3)
-def a_signal_handler_sees_the_step_that_has_just_ended():
-    kernel, velocity, step = trainer()
-    seen, ranks = [], world.current()
+def a_threads_writes_during_steps_all_count():
+    """A step adds nothing to the first row, which only the thread changes."""
+    kernel, bump = tf.Variable(data(ROWS, COLUMNS) / 20), np.zeros((ROWS, COLUMNS), "float32")
+    bump[0], x = 1, data(7, ROWS) * (np.arange(ROWS) > 0).astype("float32")
+    first = kernel[0]
+
+    @tf.function
+    def step():
+        kernel.assign_sub(tf.gradients(tf.reduce_mean(tf.tanh(x @ kernel) ** 2), kernel)[0])
+
+    def write():
+        for _ in range(20):
+            time.sleep(0.002)
+            kernel.assign_add(bump)
+
     step()
-    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append([kernel + 0, velocity + 0]))
-    if ranks.size > 1:
-        _core.put_off_signal(signal.SIGUSR1)  # the step's first collective raises it
-    step()
-    if ranks.size == 1:
-        signal.raise_signal(signal.SIGUSR1)
-    signal.signal(signal.SIGUSR1, before)
-    return seen, step(), kernel
+    assert_sharded(kernel)
+    writer = threading.Thread(target=write)
+    writer.start()
+    while writer.is_alive():
+        step()
+    return kernel[0] - first
+
+
+@case(divided=0.3, rtol=1e-3)
+def a_step_that_fails_before_or_after_its_update():
+    kernel, results = tf.Variable(data(ROWS, COLUMNS) / 20), []
+
+    @tf.function
+    def step(x, labels, is_fine):
+        with tf.GradientTape() as tape:
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, x @ kernel)
+        with tf.control_dependencies([kernel.assign_sub(0.01 * tape.gradient(losses, kernel))]):
+            tf.debugging.Assert(is_fine, ["late"])
+
+    for label, is_fine in [(COLUMNS, True), (0, True), (COLUMNS, True), (0, False), (0, True)]:
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            step(data(7, ROWS), np.array([1] * 6 + [label]), tf.constant(is_fine))
+            results.append(label)
+    assert_sharded(kernel)
+    return results, kernel
 
 
 @case(divided=0.6, rtol=1e-3)

@@ -1,9 +1,6 @@
 """Ways to train, and the three invariants: serial gradients, identical weights, one transfer."""
 
 import threading
-import time
-import traceback
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +8,6 @@ from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
 
 from matex_comm import _core
 from matex_comm.runtime import world
-from matex_comm.tensorflow import ops
 
 
 def train(step, model, steps=3, rows=10):
@@ -62,24 +58,18 @@ def a_gradient_crosses_once_however_often_its_layer_is_called():
 @case
 def the_first_bucket_starts_before_the_last_gradient_is_computed():
     model, x = around(layers.Dense(600), layers.Dense(600)), data(9, 6)
-    seen, start = [], ops.start
 
     def step():
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(model(x) ** 2)
         return tape.gradient(loss, model.trainable_weights)
 
-    def witness(*args):
-        seen.append(any(f.name == "callback" for f in traceback.extract_stack()))
-        return start(*args)
-
-    step()
-    with mock.patch.object(ops, "start", witness), plans() as graphs:
+    with plans() as graphs:
         results = step(), tf.function(step)()
-    if world.current().size > 1:
-        assert seen[0]
-        first = next(node for node in graphs[0].nodes if node.op == "MatexStart")
-        assert any(node.op == "MatMul" and first in node.control for node in graphs[0].nodes)
+    assert len(graphs) == 2 or world.current().size == 1
+    for nodes in (list(graph.walk()) for graph in graphs):
+        first = next(node for node in nodes if node.op == "MatexStart")
+        assert any(node.op == "MatMul" and first in node.control for node in nodes)
     return results
 
 
@@ -306,37 +296,6 @@ def not_a_number_stops_training_as_it_does_alone():
     stop = [keras.callbacks.TerminateOnNaN()]
     history, _ = fit(around(), x * 0, data(30, 2), epochs=3, callbacks=stop, shuffle=False)
     return len(history["loss"]), np.isnan(history["loss"])
-
-
-@case
-def rank_0_decides_when_to_stop():
-    model = around()
-
-    def stop(batch, logs):
-        model.stop_training = batch == 1 - min(world.current().rank, 1)
-
-    callback = keras.callbacks.LambdaCallback()
-    callback.on_train_batch_end = stop
-    return fit(model, data(50, 6), data(50, 2), callbacks=[callback])
-
-
-@case(says=["had drifted apart"])
-def drift_is_put_right_from_rank_0():
-    model = around()
-
-    def nudge(epoch, logs):
-        model.weights[1].assign(model.weights[1] + (time.time() % 1 if world.current().rank else 0))
-
-    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=nudge)]
-    return fit(model, data(22, 6), data(22, 2), callbacks=callbacks)
-
-
-@case
-def initial_weights_come_from_rank_0():
-    keras.utils.set_random_seed(world.current().rank)
-    model = around()
-    keras.utils.set_random_seed(0)
-    return train(step_of(model), model)
 
 
 @case

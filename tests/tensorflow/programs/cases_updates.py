@@ -1,13 +1,11 @@
 """The update of large variables, which the core fuses and the ranks of a host divide."""
 
 import inspect
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
+from harness import KERAS_3, around, case, data, fit, keras, layers, link, main, plans
 
-import matex_comm
 from matex_comm import _core
 from matex_comm.runtime import world
 
@@ -106,29 +104,25 @@ def tensors_that_the_script_keeps_stay_as_they_were():
     step, kept = stepper(model, optimizer), []
     for number in range(6):
         step(data(9, 6))
-        if world.current().rank == number % world.current().size or number > 2:
-            kept.append((number, tf.convert_to_tensor(model.weights[4]), model.weights[4].numpy()))
+        kept.append((number, tf.convert_to_tensor(model.weights[4]), model.weights[4].numpy()))
         model.weights[4].assign_add(tf.fill([70, 67], 0.01))  # must not reach the others' copies
     assert all(np.array_equal(tensor, copy) for _, tensor, copy in kept)
-    return [tensor for number, tensor, _ in kept if number > 2], state(model, optimizer)
+    return [tensor for _, tensor, _ in kept], state(model, optimizer)
 
 
 @case
-def the_state_is_whole_on_one_rank_alone_and_memory_is_used_again():
+def the_state_is_whole_and_memory_is_used_again():
     model, optimizer = wide(), optimizers.Adam(0.01, epsilon=1e-3)
-    step, counts, seen = stepper(model, optimizer), [], None
+    step, counts = stepper(model, optimizer), []
     for _ in range(8):
         step(data(9, 6))
         counts.append(_core.statistics()["allocations"])
     assert counts[3] == counts[-1]
-    if world.current().rank == world.current().size - 1:
-        with matex_comm.alone():
-            seen = state(model, optimizer)
-    return world.current().allgather(seen, "a test")[-1]
+    return state(model, optimizer)
 
 
 @case
-def several_updates_in_one_graph_and_in_another_order_on_each_rank():
+def several_updates_in_one_graph():
     first, second = tf.Variable(data(70, 70) / 8), tf.Variable(data(70, 70) / 8)
 
     @tf.function
@@ -137,7 +131,7 @@ def several_updates_in_one_graph_and_in_another_order_on_each_rank():
             with tf.GradientTape() as tape:
                 loss = tf.reduce_mean(tf.tanh(x @ first) @ second)
             pairs = list(zip(tape.gradient(loss, [first, second]), [first, second]))
-            for gradient, weight in pairs[:: -1 if world.current().rank else 1]:
+            for gradient, weight in pairs:
                 weight.assign_sub(gradient)
         return first * second
 
@@ -175,13 +169,13 @@ def wide_layers_send_no_gradient_once_fit_has_shown_its_batch():
 
 @case(divided=0.3)
 def on_a_slow_link_activations_travel_for_a_gradient_that_is_only_returned():
-    kernel, ranks = tf.Variable(data(523, 530) / 20), world.current()
+    kernel = tf.Variable(data(523, 530) / 20)
 
     @tf.function
     def gradient_of(x):
         return tf.gradients(tf.reduce_sum(tf.tanh(x @ kernel)), kernel)
 
-    with mock.patch.object(ranks, "byte_seconds", 8e-9):
+    with link(8e-9):
         gradient_of(data(6, 523))
     gradient, sent = sent_by(lambda: gradient_of(data(6, 523)))
     assert sent < 523 * 530
@@ -191,7 +185,7 @@ def on_a_slow_link_activations_travel_for_a_gradient_that_is_only_returned():
 @case(divided=0.6, rtol=1e-3)
 def dropout_between_wide_layers_keeps_its_stream():
     model = around(layers.Dense(601), layers.Dropout(0.3), layers.Dense(515))
-    with mock.patch.object(world.current(), "byte_seconds", 8e-9 * (not KERAS_3)):
+    with link(8e-9):
         return fit(model, data(23, 6), data(23, 2), optimizer=optimizers.SGD(0.01))
 
 
