@@ -35,9 +35,12 @@ def setting(**values: Any) -> Iterator[None]:
 
 
 def is_solo() -> bool:
-    """In per-rank mode, only the main thread keeps step with the other ranks."""
+    """In per-rank mode, only the main thread keeps step with the other ranks. In served mode,
+    only TensorFlow's own threads stay out: a graph may need the very thread that called Python."""
     ranks = world.current()
-    in_step = ranks.served or threading.current_thread() is threading.main_thread()
+    thread = threading.current_thread()
+    is_native = type(thread).__name__ == "_DummyThread"
+    in_step = not is_native if ranks.served else thread is threading.main_thread()
     return state.solo or not in_step or ranks.size == 1 or ranks.alone > 0
 
 

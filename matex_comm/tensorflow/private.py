@@ -45,6 +45,7 @@ gen_dataset = _python("ops.gen_dataset_ops", "parallel_map_dataset_v2", "options
 _gen_more_datasets = _python("ops.gen_experimental_dataset_ops", "ignore_errors_dataset")
 python_functions = _python("ops.script_ops", "_py_funcs._funcs", "_py_funcs.insert")._py_funcs
 python_by_token = python_functions._funcs  # it holds them weakly
+_script_ops = _python("ops.script_ops", "_py_funcs.insert")
 _op_definitions = _python("framework.op_def_registry", "get")
 _gradients = _python("ops.gradients_util", "PossibleTapeGradientTypes")
 _backprop_util = _python("eager.backprop_util", "IsTrainable")

@@ -19,7 +19,7 @@ SETUPS = {
 }
 CASES = [
     case
-    for program in sorted(PROGRAMS.glob("cases_*.py")) if "inputs" not in program.stem
+    for program in sorted(PROGRAMS.glob("cases_*.py"))
     for case in cases.of(program, *SETUPS.get(program.stem, USUAL))
 ]
 

@@ -110,7 +110,7 @@ def python_within_a_step_writes_a_variable_and_calls_a_model():
     return [step(*batch()) for _ in range(3)], scale
 
 
-@case
+@case(divided=None)
 def a_variable_that_changes_its_shape_and_one_of_strings():
     rows, note = tf.Variable(data(5, 6), shape=[None, 6]), tf.Variable("a")
     w, results = tf.Variable(data(6, 2)), []
@@ -149,7 +149,7 @@ def an_ops_error_on_any_rank_names_the_scripts_line_and_training_goes_on():
             results.append(tf.function(lambda x=x, y=y: step(x, y))())
         except tf.errors.InvalidArgumentError as error:
             results.append(
-                [each in error.message for each in ("77", "in step", "matex_", __file__)]
+                [each in error.message for each in ("77", "in step", "__matex_", __file__)]
             )
         with contextlib.suppress(tf.errors.InvalidArgumentError):
             model.train_on_batch(x, y)
