@@ -16,6 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+sys.path.append(str(Path(__file__).parents[1]))
+
 from programs.fault_jobs import Job, reports
 
 STEPS, PAUSE = 50, 0.02

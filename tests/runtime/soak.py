@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import sys
 import tempfile
 import time
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
 
 from programs.fault_jobs import PER_RANK, Job, reports
 

@@ -201,4 +201,4 @@ def test_a_served_script_has_all_the_cores_and_only_what_is_narrowed_its_share(m
 def test_a_served_scripts_tensorflow_computes_on_its_share(tmp_path):
     script, *pool = served(WITH_TENSORFLOW, [CORES] * 2, tmp_path)
     assert script == CORES
-    assert {len(cores) for cores in pool} == {1}
+    assert [len(cores) for cores in pool].count(1) >= 2  # the intra-op and the inter-op thread

@@ -78,8 +78,8 @@ def untouched():
 
 
 def reads_its_input():
-    for line in sys.stdin:
-        say(line.strip(), train())
+    for _ in range(2):
+        say(input(), train())
 
 
 def trains_on_after_each_signal():
