@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -22,7 +23,11 @@ class _Records(NamedTuple):
     write: Callable[[Any, Any], Any] = lambda *_: None
 
 
-class _Argument(NamedTuple):
+_NO_RECORDS = _Records()
+
+
+@dataclass(frozen=True)
+class _Argument:
     position: int
     keyword: str
 
@@ -75,7 +80,7 @@ class Saves:
         for owner, name, folder in keras.backup_changes():
             patching.wrap(owner, name, self._saving(_attribute(folder)))
 
-    def _saving(self, path_of: Function, records: _Records = _Records()) -> Function:  # noqa: B008
+    def _saving(self, path_of: Function, records: _Records = _NO_RECORDS) -> Function:
         def save(original: Function, /, *args: Any, **kwargs: Any) -> Any:
             path = _text(path_of(*args, **kwargs))
             if path is None or tf.inside_function():  # an open file, or a save in a graph

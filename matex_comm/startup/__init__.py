@@ -41,7 +41,7 @@ class _Lookout:
 
 
 _lookout = _Lookout()
-_armed = _decided = False
+_decided = False
 
 
 def _enabled() -> bool:
@@ -53,20 +53,14 @@ def _launch() -> launcher.Launch | None:
 
 
 def arm() -> None:
-    global _armed
     if _lookout in sys.meta_path or not _enabled():
         return
     sys.meta_path.insert(0, _lookout)  # type: ignore[arg-type]
     deepxde.hide_open_mpi(unless=lambda: not _decided and bool(_launch()))
-    _armed = bool(_launch())
-    if _armed and _is_python_starting():
+    if _launch() and _is_python_starting():
         sys.setprofile(_await_script)
-    if _armed or launcher.wasted():
+    if _launch() or launcher.wasted():
         _lookout.actions.update(dict.fromkeys(FRAMEWORKS, _before_framework))
-
-
-def is_armed() -> bool:
-    return _armed
 
 
 def engage(

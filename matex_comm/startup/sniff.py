@@ -199,7 +199,8 @@ def _imports(text: str, pattern: re.Pattern[str]) -> list[str]:
 def _files(name: str, roots: Sequence[str]) -> list[str]:
     """The files that importing a dotted name would run, as far as they exist."""
     for root in roots:
-        found, stem = [], os.path.normpath(root)
+        found: list[str] = []
+        stem = os.path.normpath(root)
         for part in name.split("."):
             stem = os.path.join(stem, part)
             found += filter(os.path.isfile, (stem + ".py", stem + "/__init__.py"))
