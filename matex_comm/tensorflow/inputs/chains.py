@@ -1,14 +1,18 @@
 """Finds the runs of maps that can be computed elsewhere, and ahead of their time."""
 
 import collections
+import functools
 import re
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from matex_comm.tensorflow.inputs import cycles, definitions, lineage, programs, splits
 from matex_comm.tensorflow.inputs.crews import Crew
 from matex_comm.tensorflow.inputs.lineage import Stage, Variant
 from matex_comm.tensorflow.inputs.splits import Part, Split
 
+T = TypeVar("T")
 MAPS = ("map", "parallel_map")
 # Stateful ops whose results do not depend on when they run.
 _TIMELESS = re.compile("Dataset|^Dummy|^LookupTable(Find|Size)")
@@ -29,6 +33,10 @@ class Reader:
     def of(cls, variant: Variant, is_saved: bool, stops_at_errors: bool) -> "Reader":
         return cls(collections.Counter(lineage.stages(variant)), is_saved, stops_at_errors)
 
+    def shares_draws(self, stage: Stage) -> bool:
+        """Whether reading one pass ahead would take the random numbers of another."""
+        return self.restarts or self.passes[stage] > 1
+
     def through(self, stage: Stage) -> "Reader":
         return replace(
             self,
@@ -42,54 +50,73 @@ def has_costly_work(variant: Variant) -> bool:
     return any(stage and splits.is_costly(stage.ops) for stage in lineage.stages(variant))
 
 
-def ending_at(stage: Stage, reader: Reader) -> list[Stage]:
-    """The maps from the first costly one to this stage, if they can run as one function."""
+class Chain(NamedTuple):
+    """Maps in a row, as one function."""
+
+    maps: list[Stage]
+    split: Split
+
+    @classmethod
+    def of(cls, maps: list[Stage], has_head: bool, of_batches: int = 0) -> "Chain":
+        kept, key = maps[-1].kept, (has_head, *maps[:-1])
+        if key not in kept:
+            kept[key] = Split(maps, has_head, of_batches)
+        return cls(maps, kept[key])
+
+    @property
+    def source(self) -> Variant:
+        return self.maps[0].source
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What is made for one iterator serves all later ones."""
+        if key not in self.split.kept:
+            self.split.kept[key] = make()
+        return self.split.kept[key]
+
+    def crew(self, returns: bool) -> Crew | None:
+        outputs = self.split.made if returns else self.split.outputs
+        make = functools.partial(programs.crew_for, self.split, outputs, self.source, returns)
+        return self.once(("crew", returns), make)
+
+
+def ending_at(stage: Stage, reader: Reader) -> Chain | None:
+    """The maps from the first costly one to this stage, if they can be divided."""
+    # Which rows draw after an error, or after an unfinished pass, is known only in their turn.
+    has_head = reader.stops_at_errors and not reader.shares_draws(stage)
     maps: list[Stage] = []
-    earlier: Stage | None = stage
-    while earlier and not earlier.is_divided:
-        if earlier.makes_datasets and reader.stops_at_errors and splits.is_costly(earlier.ops):
-            if not (earlier := cycles.hoisted(earlier)):
-                break
-        if earlier.kind not in MAPS:
-            break
-        if maps and (reader.is_saved or not _can_join(earlier, maps[0], reader)):
-            break
+    earlier = _as_map(stage, reader)
+    while earlier and (not maps or _can_join(earlier, maps[0], reader, has_head)):
         maps.insert(0, earlier)
-        earlier = lineage.stage_of(earlier.source)
+        earlier = _as_map(lineage.stage_of(earlier.source), reader)
     while maps and not splits.is_costly(maps[0].ops):
         del maps[0]
-    return maps if maps and split_of(maps).is_costly and _can_run_ahead(maps, reader) else []
+    chain = Chain.of(maps, has_head) if maps else None
+    return chain if chain and chain.split.is_costly and _can_read_ahead(chain, reader) else None
 
 
-def _can_join(first: Stage, second: Stage, reader: Reader) -> bool:
+def _as_map(stage: Stage | None, reader: Reader) -> Stage | None:
+    if not stage or stage.is_divided:
+        return None
+    if stage.makes_datasets and reader.stops_at_errors and splits.is_costly(stage.ops):
+        return cycles.hoisted(stage)
+    return stage if stage.kind in MAPS else None
+
+
+def _can_join(first: Stage, second: Stage, reader: Reader, has_head: bool) -> bool:
     """Alone, the second map does nothing for a row that has failed, and so draws nothing."""
+    if reader.passes[first] > max(reader.passes[second], 1):  # something else reads it too
+        return False
     is_pure = not any(map(splits.has_state, second.ops.values()))
-    return (is_pure or reader.stops_at_errors) and not split_of([first]).nodes(Part.TAIL)
+    has_tail = Chain.of([first], has_head).split.nodes(Part.TAIL)
+    return (is_pure or reader.stops_at_errors) and not (has_tail or reader.is_saved)
 
 
-def _can_run_ahead(maps: list[Stage], reader: Reader) -> bool:
-    before = list(lineage.stages(maps[0].source))
+def _can_read_ahead(chain: Chain, reader: Reader) -> bool:
+    before = list(lineage.stages(chain.source))
     nodes = [(stage, node) for stage in before if stage for node in stage.ops.values()]
     states = [n for _, n in nodes if splits.has_state(n) and not definitions.is_draw(n)]
     if None in before or not all(_TIMELESS.search(node.op) for node in states):
         return bool(programs.undivided("Python or a variable comes before the costly map"))
-    drawing = [stage for stage, node in nodes if definitions.is_draw(node)]
-    drawing += maps if split_of(maps).draws else []
-    if any(reader.restarts or reader.passes[stage] > 1 for stage in drawing):
-        return bool(programs.undivided("several passes over a map share its random numbers"))
+    if any(reader.shares_draws(stage) for stage, node in nodes if definitions.is_draw(node)):
+        return bool(programs.undivided("several passes share the draws before the costly map"))
     return True
-
-
-def split_of(maps: list[Stage], of_batches: int = 0) -> Split:
-    kept, key = maps[-1].kept, ("split", *maps[:-1])
-    if key not in kept:
-        kept[key] = Split(maps, of_batches)
-    return kept[key]
-
-
-def crew_of(maps: list[Stage], returns: bool) -> Crew | None:
-    kept, key, split = maps[-1].kept, ("crew", returns, *maps[:-1]), split_of(maps)
-    if key not in kept:
-        outputs = split.made if returns else split.outputs
-        kept[key] = programs.crew_for(split, outputs, maps[0].source, returns)
-    return kept[key]

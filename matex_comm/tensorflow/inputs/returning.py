@@ -19,7 +19,7 @@ import tensorflow as tf
 from matex_comm.runtime import world
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.inputs import chains, definitions, lineage, programs, splits
-from matex_comm.tensorflow.inputs.chains import Reader
+from matex_comm.tensorflow.inputs.chains import Chain, Reader
 from matex_comm.tensorflow.inputs.crews import Crew
 from matex_comm.tensorflow.inputs.definitions import Function, Graph, Node, Ref
 from matex_comm.tensorflow.inputs.lineage import Stage, Variant
@@ -59,23 +59,22 @@ def _copy(variant: Variant, reader: Reader, options: Any) -> Variant:
     stage = lineage.stage_of(variant)
     if not stage or stage.is_divided or _OPAQUE.search(stage.kind):
         return variant
-    maps = chains.ending_at(stage, reader)
-    if maps and reader.is_saved and not _keeps_its_form(stage, options):
-        maps = programs.undivided("its iterator's checkpoint would differ from the serial one")
-    if maps and (crew := chains.crew_of(maps, returns=True)):
-        return _dealt(_copy(maps[0].source, reader, options), maps, crew, reader.is_saved)
+    chain = chains.ending_at(stage, reader)
+    if chain and reader.is_saved and not _keeps_its_form(stage, chain.split, options):
+        chain = programs.undivided("its iterator's checkpoint would differ from the serial one")
+    if chain and (crew := chain.crew(returns=True)):
+        return _dealt(_copy(chain.source, reader, options), chain, crew, reader.is_saved)
     inputs = [_copy(source, reader.through(stage), options) for source in stage.inputs]
     is_same = all(new is old for new, old in zip(inputs, stage.inputs))
     return variant if is_same else stage.again(inputs)
 
 
-def _keeps_its_form(stage: Stage, options: Any) -> bool:
+def _keeps_its_form(stage: Stage, split: Split, options: Any) -> bool:
     """Whether the serial run, too, has a parallel map here."""
-    split, rewrites = chains.split_of([stage]), options.experimental_optimization
     tail = definitions.nodes_within(split.nodes(Part.TAIL))
-    if split.draws or any(splits.has_state(n) and "LookupTableFind" not in n.op for n in tail):
+    if any(splits.has_state(n) and "LookupTableFind" not in n.op for n in tail):
         return False
-    if rewrites != tf.data.Options().experimental_optimization:
+    if options.experimental_optimization != tf.data.Options().experimental_optimization:
         return False
     is_tuned = options.autotune.enabled is not False
     is_free = not (stage.arguments.get("force_synchronous") or _is_ordered(stage))
@@ -83,8 +82,7 @@ def _keeps_its_form(stage: Stage, options: Any) -> bool:
 
 
 def _is_ordered(stage: Stage) -> bool:
-    """Whether TensorFlow counts a map as stateful, and so does not make it a parallel one. Only a
-    parallel map is fused with a `batch`, and an error then costs the whole batch."""
+    """Whether TensorFlow counts a map as stateful, and so does not make it a parallel one."""
 
     def counts(node: Node) -> bool:
         if node.op in ("If", "While"):
@@ -98,12 +96,9 @@ def _is_ordered(stage: Stage) -> bool:
     return has_any(stage.arguments["f"].name)
 
 
-def _dealt(source: Variant, maps: list[Stage], crew: Crew, is_saved: bool) -> Variant:
-    last, split = maps[-1], chains.split_of(maps)
-    key = ("functions", is_saved, *maps[:-1])
-    if key not in last.kept:
-        last.kept[key] = _functions(split, crew, is_saved, _is_ordered(last))
-    head, deal, finish = last.kept[key]
+def _dealt(source: Variant, chain: Chain, crew: Crew, is_saved: bool) -> Variant:
+    last, split = chain.maps[-1], chain.split
+    head, deal, finish = chain.once(("stages", is_saved), lambda: _functions(split, crew, is_saved))
     captures = list(split.captures.values())
     if head:
         source = lineage.make_map(source, head, _output_types(head))
@@ -127,7 +122,7 @@ def _output_types(function: Function) -> list[tf.DType]:
     return [tf.as_dtype(arg.type) for arg in function.definition.signature.output_arg]
 
 
-def _functions(split: Split, crew: Crew, is_one: bool, is_ordered: bool) -> tuple[Any, ...]:
+def _functions(split: Split, crew: Crew, is_one: bool) -> tuple[Any, ...]:
     """Those of the stages that draw, deal and finish. With `is_one`, the dealer finishes too."""
     known, types = [*split.row, *split.draws], split.graph.types
     graph = Graph()
@@ -138,8 +133,6 @@ def _functions(split: Split, crew: Crew, is_one: bool, is_ordered: bool) -> tupl
         return None, _finishing(split, graph, results, row), None
     deal, given = graph.function(row, [*results, *row]), graph.types(results)
     graph = Graph()
-    if is_ordered:  # even if all its draws have moved to the head
-        graph.effects.add(graph.add("Timestamp", []).name)
     results, row = ([graph.argument(dtype) for dtype in some] for some in (given, types(known)))
     return split.draws and split.head(known), deal, _finishing(split, graph, results, row)
 

@@ -8,7 +8,8 @@ tail, on rank 0 in the rows' order:  whatever else has a state, and all that fol
 import enum
 import graphlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -42,9 +43,11 @@ def has_state(node: Node) -> bool:
 
 
 class Split:
-    def __init__(self, maps: Sequence[Stage], of_batches: int = 0) -> None:
+    def __init__(self, maps: Sequence[Stage], has_head: bool, of_batches: int) -> None:
         """The last so many maps were traced on batches of the rows."""
         graph = self.graph = Graph()
+        self.has_head = has_head
+        self.kept: dict[Hashable, Any] = {}  # what has been made of it
         self.captures: dict[Ref, tf.Tensor] = {}
         self.row = self.outputs = [graph.argument(dtype) for dtype in maps[0].input_types]
         for place, stage in enumerate(maps):
@@ -88,7 +91,7 @@ class Split:
             if (node := graph.nodes.get(name)) is None:
                 continue
             latest = max((parts[parent] for parent in parents[name]), default=Part.CONSTANT)
-            if definitions.is_draw(node) and latest <= Part.HEAD:
+            if self.has_head and definitions.is_draw(node) and latest <= Part.HEAD:
                 parts[name] = Part.HEAD
             elif name in held or not _is_pure(node):
                 parts[name] = Part.TAIL

@@ -16,9 +16,9 @@ import tensorflow as tf
 
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.inputs import chains, feeds, lineage, returning
-from matex_comm.tensorflow.inputs.chains import Reader
+from matex_comm.tensorflow.inputs.chains import Chain, Reader
 from matex_comm.tensorflow.inputs.crews import Crew
-from matex_comm.tensorflow.inputs.definitions import Graph, Node, producer
+from matex_comm.tensorflow.inputs.definitions import Function, Graph, Node, producer
 from matex_comm.tensorflow.inputs.feeds import Pull, Rows
 from matex_comm.tensorflow.inputs.lineage import Stage, Variant
 from matex_comm.tensorflow.inputs.splits import Part, Split
@@ -63,28 +63,28 @@ def opener(dataset: Any) -> feeds.Opener | None:
         is_batched = not any(order.kind in _BATCHES for order in orders)
         if stage.kind in _ORDERS or (is_batched and stage.kind in _BATCHES):
             orders.insert(0, stage)
-        elif is_batched and stage.kind in chains.MAPS and _is_by_element(chains.split_of([stage])):
+        elif is_batched and stage.kind in chains.MAPS and _is_by_element(stage):
             later.insert(0, stage)
         else:
             break
         variant, reader = stage.source, reader.through(stage)
-    if not stage or is_batched or not (maps := chains.ending_at(stage, reader)):
+    if not stage or is_batched or not (chain := chains.ending_at(stage, reader)):
         return None
-    if not all(
-        seeds.can_be_set for seeds in repeated_seeds(tf.data.experimental.to_variant(dataset))
-    ):
+    chain = Chain.of(chain.maps + later, chain.split.has_head, len(later))
+    split = chain.split
+    if split.nodes(Part.TAIL) or not (crew := chain.crew(returns=False)):
         return None
-    split = chains.split_of(maps := maps + later, len(later))
-    if split.nodes(Part.TAIL) or not (crew := chains.crew_of(maps, returns=False)):
+    source = returning.divided(chain.source, chain.maps[0].input_types, reader, options)
+    desk, function = chain.once("desk", lambda: _issuer(split))
+    tickets = _in_order(lineage.make_map(source, function, _TYPES, [[], []]), orders)
+    if not all(seeds.can_be_set for seeds in repeated_seeds(tickets)):
         return None
-    source = returning.divided(maps[0].source, maps[0].input_types, reader, options)
-    desk, tickets = _tickets(source, maps, orders)
     types = [dtype.as_numpy_dtype for dtype in split.graph.types(split.outputs)]
-    ahead = _prefetched(orders, options)
-    return lambda: _Pass(desk, tickets, ahead).batches(crew, types)
+    return lambda: _Pass(desk, tickets, _prefetched(orders, options)).batches(crew, types)
 
 
-def _is_by_element(split: Split) -> bool:
+def _is_by_element(stage: Stage) -> bool:
+    split = Chain.of([stage], has_head=False).split
     nodes = split.graph.nodes
     constants = {node.name for node in split.nodes(Part.CONSTANT)}
 
@@ -101,16 +101,15 @@ def _is_by_element(split: Split) -> bool:
     return gives_rows and not split.captures and all(map(is_fine, nodes.values()))
 
 
-def _tickets(source: Variant, maps: list[Stage], orders: list[Stage]) -> tuple[_Desk, Variant]:
-    kept, key = maps[-1].kept, ("desk", *maps[:-1])
-    if key not in kept:
-        split, graph, desk = chains.split_of(maps), Graph(), _Desk()
-        row = [graph.argument(dtype) for dtype in maps[0].input_types]
-        sent = graph.call(split.head(split.sent), row)
-        kept[key] = desk, graph.function(row, graph.call_python("PyFunc", desk.issue, sent, _TYPES))
-    desk, function = kept[key]
+def _issuer(split: Split) -> tuple[_Desk, Function]:
+    graph, desk = Graph(), _Desk()
+    row = [graph.argument(dtype) for dtype in split.graph.types(split.row)]
+    sent = graph.call(split.head(split.sent), row)
+    return desk, graph.function(row, graph.call_python("PyFunc", desk.issue, sent, _TYPES))
+
+
+def _in_order(variant: Variant, orders: list[Stage]) -> Variant:
     shapes = [tf.TensorShape([])] * 2
-    variant = lineage.make_map(source, function, _TYPES, shapes)
     for stage in orders:
         shapes = [tf.TensorShape([None])] * 2 if stage.kind in _BATCHES else shapes
         if stage.kind == "parallel_batch":  # nothing may run ahead of a fetch
@@ -120,7 +119,7 @@ def _tickets(source: Variant, maps: list[Stage], orders: list[Stage]) -> tuple[_
             variant = stage.again([variant], output_types=_TYPES, output_shapes=shapes)
     options = tf.data.Options()
     options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
-    return desk, lineage.with_options(variant, _TYPES, shapes, options)
+    return lineage.with_options(variant, _TYPES, shapes, options)
 
 
 def _prefetched(orders: list[Stage], options: Any) -> int:

@@ -237,7 +237,7 @@ def seeded_flips_crops_and_colours_have_the_serial_values():
     return seen
 
 
-@case(says=["several passes over a map share its random numbers"], divided=0)
+@case(says=["several passes share the draws before"], divided=None)
 def draws_that_depend_on_the_row_or_on_other_passes_have_the_serial_values():
     generator, flip = tf.random.Generator.from_seed(3), layers.RandomFlip(seed=1)
 
@@ -251,8 +251,12 @@ def draws_that_depend_on_the_row_or_on_other_passes_have_the_serial_values():
     paths = Dataset.from_tensor_slices(write_images(18))
     with computed(18):
         seen = bits(paths.map(dependent))
+    restarted = paths.map(lambda path: augment(load(path))).take(6).repeat(3)
+    with computed(18):
+        seen += bits(restarted), as_seen_by_keras(restarted.batch(6))
     with computed(0):
-        return seen, bits(paths.map(lambda path: augment(load(path))).take(3).repeat(3))
+        drawn = paths.map(lambda path: (path, tf.random.uniform([])))
+        return seen, bits(drawn.map(lambda path, n: load(path) + n).take(3).repeat(3))
 
 
 @case(divided=0)
