@@ -3,9 +3,7 @@
 import argparse
 import io
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -22,7 +20,13 @@ from PIL import Image
 
 _DISTINCT = 61  # A prime, so that pictures and labels do not repeat together.
 _DECODERS = replace(CONTENDERS["ceiling"], name="decoders")
-_SCALE_SECONDS = 600
+_RELEASED = CONTENDERS["released"]
+_OVER_TCP = {
+    "MPIR_CVAR_NOLOCAL": "1",
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+}
 
 
 def write_images(directory: Path, count: int) -> None:
@@ -40,12 +44,13 @@ def write_images(directory: Path, count: int) -> None:
         (directory / f"{index:06}.jpg").write_bytes(encoded[index % len(encoded)])
 
 
-def race(directory: str, rounds: int) -> dict[str, Any]:
+def race(directory: str, rounds: int, against: str | None) -> dict[str, Any]:
     """One core and two ranks train, in turns with two processes that each only decode a half."""
     with ExitStack() as stack:
         jobs = {}
-        for contender in (ONE_CORE, MATEX, _DECODERS):
-            job = Job(replace(contender, script="pipeline.py"), sys.executable)
+        for contender in (ONE_CORE, MATEX, *[_RELEASED] * bool(against), _DECODERS):
+            python = against if against and contender.released_python else sys.executable
+            job = Job(replace(contender, script="pipeline.py"), python)
             jobs[contender.name] = stack.enter_context(job)
             job.check_engaged(job.ask("build", directory=directory))
         decoders = jobs.pop(_DECODERS.name)
@@ -68,26 +73,20 @@ def race(directory: str, rounds: int) -> dict[str, Any]:
     return {"seconds": seconds, "losses": losses, "looks": looks, "whole_cpu": reading}
 
 
-def costs(directory: str, ranks: int) -> list[dict[str, Any]]:
-    """Each rank is a host of its own, so that the kernel counts all that it receives."""
-    perf = Path(__file__).parent
-    environment = {
-        **os.environ,
-        "PYTHONPATH": str(perf),
-        "_MATEX_HOSTS": ",".join(f"host{rank}" for rank in range(ranks)),
-        "MPIR_CVAR_NOLOCAL": "1",
-        "MPIR_CVAR_CH4_NETMOD": "ofi",
-        "FI_PROVIDER": "tcp",
-        "FI_TCP_IFACE": "lo",
-        "HYDRA_IFACE": "lo",
-    }
-    mpirun = shutil.which("mpirun", path=os.path.dirname(sys.executable)) or "mpirun"
-    worker = [sys.executable, str(perf / "workers" / "pipeline.py"), directory]
-    command = ["timeout", str(_SCALE_SECONDS), mpirun, "-n", str(ranks), *worker]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise JobError(f"{ranks} ranks failed\n{done.stderr[-4000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+def costs(directory: str, ranks: int) -> dict[str, Any]:
+    """Each rank is a host of its own, so that the kernel counts all that rank 0 sends."""
+    hosts = {"_MATEX_HOSTS": ",".join(f"host{rank}" for rank in range(ranks))}
+    contender = replace(MATEX, script="pipeline.py", ranks=ranks, crowded=True)
+    with Job(contender, sys.executable, environment=hosts | _OVER_TCP) as job:
+        job.check_engaged(job.ask("build", directory=directory))
+        [found] = job.ask("load")
+        for source in ("files", "memory"):
+            job.ask("traffic", source=source)  # Traces the step, and sends its graph.
+            before = job.usage()
+            [found[source]] = job.ask("traffic", source=source)
+            spent = zip(job.usage(), before)
+            found[source]["cpu"] = [now.cpu_seconds - then.cpu_seconds for now, then in spent]
+    return found
 
 
 def show(results: dict[str, Any]) -> None:
@@ -106,12 +105,18 @@ def show(results: dict[str, Any]) -> None:
     for which, heat in results["looks"].items():
         ours, alone = median(heat[MATEX.name]), median(heat[ONE_CORE.name])
         print(f"\nnext(iter(dataset)), {which}: {ours:.3f} s, and {alone:.3f} s on one core")
-    if ranks := results["costs"]:
-        wholes = {"cpu": results["whole_cpu"], "bytes": ranks[0]["whole_bytes"]}
-        for key, whole in wholes.items():
-            most = max(rank["fit"][key] - rank["in_memory"][key] for rank in ranks)
-            share = f"{len(ranks) * most / whole:.2f}/{len(ranks)}"
-            print(f"\nThe busiest rank's input {key}: {most:,.2f} of {whole:,.2f}, or {share}")
+    if _RELEASED.name in seconds:
+        ratios = report.speedups(seconds, MATEX.name, _RELEASED.name)
+        print(f"\nSpeed-up over the other checkout: {report.with_spread(ratios)}")
+    if found := results["costs"]:
+        files, memory, whole = found["files"], found["memory"], results["whole_cpu"]
+        most = max(ours - base for ours, base in zip(files["cpu"], memory["cpu"]))
+        share = f"{len(files['cpu']) * most / whole:.2f}/{len(files['cpu'])}"
+        print(f"\nThe busiest rank's input: {most:.2f} CPU seconds of {whole:.2f}, or {share}")
+        print(
+            f"\nRank 0 sends {files['sent']:,} bytes an epoch, and {memory['sent']:,} with the "
+            f"batches in memory. They hold {found['whole_bytes']:,}."
+        )
 
 
 def main() -> None:
@@ -120,12 +125,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=report.positive, default=5, help="timed epochs")
     parser.add_argument("--ranks", type=int, default=8, help="for the costs; 0 skips them")
     parser.add_argument("--json", type=Path, default=Path("pipeline.json"))
+    parser.add_argument("--against", metavar="PYTHON", help="let its matex-comm take turns too")
     options = parser.parse_args()
+    if options.against and not shutil.which(options.against):
+        parser.error(f"--against {options.against} is no program: name a checkout's Python")
 
     with tempfile.TemporaryDirectory(prefix="matex-perf-") as directory:
         write_images(Path(directory), options.images)
-        results = {"command": sys.argv, **race(directory, options.rounds)}
-        results["costs"] = costs(directory, options.ranks) if options.ranks else []
+        results = {"command": sys.argv, **race(directory, options.rounds, options.against)}
+        results["costs"] = costs(directory, options.ranks) if options.ranks else {}
     options.json.write_text(json.dumps(results, indent=1))
     show(results)
 

@@ -13,9 +13,10 @@ _CAUSES = {
     "TensorFlow ops that treat each row by itself, or move it out of the step.",
     Kind.FEW_ROWS: "nothing is divided in the step at {line}, whose batch is likely to have fewer "
     f"rows than there are ranks. {_LARGER}.",
-    Kind.INPUT: "every rank loads all the input of {line}. Prepare the data once, or add "
-    "`.cache()`, or do the costly work in a `map` that keeps no state and has only `shuffle`, "
-    "`batch` and `prefetch` after it. MATEX_LOG=info says what stops the division.",
+    Kind.INPUT: "rank 0 loads all the input of {line}. If that is Python which may run in other "
+    "processes, give a PyDataset `use_multiprocessing=True` and `workers=2` or more, or give "
+    "`tf.numpy_function` `stateful=False`. Otherwise prepare the data once, or add `.cache()`. "
+    "MATEX_LOG=info says what stops the division of a `map`.",
     Kind.EAGER: "TensorFlow runs op by op, above all at {line}. Put the step in a function under "
     "`@tf.function`, and leave out `run_eagerly`.",
     Kind.PREDICT: "Keras prepares each call of `predict` or `evaluate` anew, at {line}. Call "

@@ -1,14 +1,9 @@
-"""A serial `fit` of a small model on large JPEG files, run at the driver's command.
-
-Given a directory, it instead prints what one epoch's input costs each rank.
-"""
+"""A serial `fit` of a small model on large JPEG files, run at the driver's command."""
 
 import contextlib
-import json
 import os
 import socket
 import struct
-import sys
 import time
 from pathlib import Path
 
@@ -20,7 +15,7 @@ keras = tf.keras
 _SIDE = 32
 _BATCH = 64
 _CLASSES = 10
-_BYTES_RECEIVED = struct.Struct("128xQ")  # of Linux's tcp_info
+_BYTES_SENT = struct.Struct("120xQ")  # of Linux's tcp_info
 
 
 def _load(path: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -76,35 +71,29 @@ class Fit:
             times[name] = time.monotonic() - begin
         return times
 
-    def costs(self) -> channel.Message:
-        """An epoch's CPU seconds and bytes received, and those of one on batches in memory."""
-        batches = list(self._dataset)
-        columns = tuple(tf.concat(column, 0) for column in zip(*batches))
-        in_memory = tf.data.Dataset.from_tensor_slices(columns).batch(_BATCH).cache()
-        found: channel.Message = {"whole_bytes": sum(c.numpy().nbytes for c in columns)}
-        for name, dataset in (("fit", self._dataset), ("in_memory", in_memory)):
-            self._model.fit(dataset.take(2) if name == "fit" else dataset, shuffle=False, verbose=0)
-            cpu, received = time.process_time(), _bytes_received()
-            self._model.fit(dataset, shuffle=False, verbose=0)
-            found[name] = {"cpu": time.process_time() - cpu, "bytes": _bytes_received() - received}
-        return found
+    def load(self) -> channel.Message:
+        """Decode all the files, for epochs on the same batches in memory."""
+        columns = tuple(tf.concat(column, 0) for column in zip(*self._dataset))
+        self._in_memory = tf.data.Dataset.from_tensor_slices(columns).batch(_BATCH).cache()
+        return {"whole_bytes": sum(column.numpy().nbytes for column in columns)}
+
+    def traffic(self, source: str) -> channel.Message:
+        """What this process sends in an epoch on the "files", or on the batches in "memory"."""
+        dataset, before = self._dataset if source == "files" else self._in_memory, _bytes_sent()
+        self._model.fit(dataset, shuffle=False, verbose=0)
+        return {"sent": _bytes_sent() - before}
 
 
-def _bytes_received() -> int:
+def _bytes_sent() -> int:
     """By the kernel's count, on all of this process's TCP connections."""
     total = 0
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, 1) as link:
-            info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
-            total += _BYTES_RECEIVED.unpack(info)[0]
+            info = link.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_SENT.size)
+            total += _BYTES_SENT.unpack(info)[0]
     return total
 
 
 if __name__ == "__main__":
     fit = Fit()
-    if len(sys.argv) > 1:
-        fit.build(sys.argv[1])
-        ranks = sys.modules["matex_comm.runtime.world"].current()
-        print(json.dumps(ranks.allgather(fit.costs(), "the costs")))
-    else:
-        channel.serve(fit.build, fit.epoch, fit.read, fit.look)
+    channel.serve(fit.build, fit.epoch, fit.read, fit.look, fit.load, fit.traffic)

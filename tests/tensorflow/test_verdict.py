@@ -19,7 +19,7 @@ CAUSES = {
     "whole": ("ops run whole, undivided, above all a call of Python", "whole"),
     "rare_pause": ("ops run whole, undivided, above all a call of Python", "whole"),
     "session": ("ops run whole, undivided, above all a call of Python", "session"),
-    "loading": ("every rank loads all the input", "loading"),
+    "loading": ("rank 0 loads all the input", "loading"),
     "eager": ("TensorFlow runs op by op", "eager"),
     "predict": ("prepares each call of `predict`", "predict"),
     "tiny": ("too small to be worth dividing", "tiny"),

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.serving import tasks
 from matex_comm.tensorflow.inputs import decoding
@@ -35,6 +36,7 @@ class Crew:
         self.work, self._number, ranks = work, next(numbers), range(1, world.current().size)
         loads = [submit(rank, decoding.load, self._number, pickled, os.getcwd()) for rank in ranks]
         weakref.finalize(self, _unload, self._number, ranks).atexit = False
+        _core.sleep_in_waits()
         self._unable: set[int] = set()
         for rank, load in zip(ranks, loads):
             try:

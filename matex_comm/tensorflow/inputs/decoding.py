@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from matex_comm import _core
 from matex_comm.runtime import reports, world
 
 Work = Callable[[Any], Any]  # from a row's description to its values
@@ -30,6 +31,7 @@ _running: dict[int, tuple[dict[bytes, bytes], set[bytes]]] = {}
 
 
 def load(number: int, pickled: bytes, folder: str) -> None:
+    _core.sleep_in_waits()  # so that rows are computed while a step waits
     _enter(folder)
     _works[number] = pickle.loads(pickled)
 

@@ -50,7 +50,7 @@ class Feed:
         self._window: collections.deque[Pull] = collections.deque()
         self._ranks: dict[int, int] = {}  # by ticket, for the rows of the batches in the window
         self._stored: set[int] = set()
-        self._own: dict[int, Any] = {}  # of rows that failed on their ranks, but not here
+        self._own: dict[int, Any] = {}  # rows that failed on their ranks, but not here
         self._open: dict[int, _Fetch] = {}
         self._reach = 0
 

@@ -29,7 +29,9 @@ _ROWS_A_THREAD, _MOST_ROWS = 4, 256  # under way at a time, each holding a threa
 _MOST_RANKS_WITH_0 = 4  # beyond these, rank 0 has enough to do with dealing the rows
 # These read their input's graph, or its elements out of order.
 _OPAQUE = re.compile("snapshot|auto_shard|global_shuffle|index_flat_map|assert_(next|prev)")
-_UNSAVABLE = re.compile("^(ReadFile|PyFunc|EagerPyFunc|ReadVariableOp|RandomUniform(Int)?)$")
+_UNSAVABLE = re.compile(
+    "ReadFile|(Eager)?PyFunc$|ReadVariableOp|TruncatedNormal|Random(Uniform|Standard|Gamma|Poisson)"
+)
 
 
 def can_be_saved(variant: Variant, options: Any) -> bool:

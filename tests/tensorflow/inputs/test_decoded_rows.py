@@ -26,8 +26,8 @@ SCRIPT = """
         return _core.statistics()["bytes_sent"] + sum(tasks.statistics().values())
 
     dataset = tf.data.Dataset.from_tensor_slices(paths).map(load).shuffle(9).batch(6)
-    pooling, dense = keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1)
-    model = keras.Sequential([keras.Input((256, 256, 3)), keras.layers.Conv2D(2, 1), pooling, dense])
+    stack = keras.layers.Conv2D(2, 1), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1)
+    model = keras.Sequential([keras.Input((256, 256, 3)), *stack])
     model.compile(keras.optimizers.SGD(1e-4), "mse")
     found = {}
     for call in (model.fit, model.evaluate, model.predict):

@@ -1,6 +1,7 @@
 """Inputs: the serial batches in the serial order, with the costly work divided."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import os
@@ -392,6 +393,30 @@ def decoding_inside_an_interleave():
 
 
 @case(divided=0)
+def an_iterator_that_cannot_be_saved_alone_cannot_be_saved_divided():
+    count, paths = tf.Variable(1), Dataset.from_tensor_slices(write_images(12))
+    draws = tf.random.uniform, tf.random.normal, tf.random.truncated_normal
+    states = [
+        *(functools.partial(draw, []) for draw in draws),
+        *(functools.partial(draw, [], 1.0) for draw in (tf.random.gamma, tf.random.poisson)),
+        lambda: count + 1,
+        lambda: tf.numpy_function(lambda: 1, [], tf.int64),
+        lambda: tf.py_function(lambda: 1, [], tf.int64),
+    ]
+    datasets = [numbers(12).map(lambda text, f=f: (decode(text), f())) for f in states]
+    refusals = []
+    for dataset in (paths.map(load), *datasets):
+        with computed(12):
+            list(iterator := iter(dataset))
+        try:
+            tf.train.Checkpoint(iterator=iter(dataset), spent=iterator).write("iterator")
+        except tf.errors.FailedPreconditionError:
+            refusals.append(len(refusals))
+    assert len(refusals) == 1 + len(states), refusals
+    return refusals
+
+
+@case(divided=0)
 def another_thread_takes_an_iterator_over():
     iterator = iter(numbers(40).map(decode).filter(lambda n: n % 4 > 0).batch(4))
     with computed(40), ThreadPoolExecutor(1) as pool:
@@ -429,7 +454,7 @@ def files_that_a_worker_lacks_or_that_differ_are_sent():
         return seen, as_seen_by_keras(rows.map(load).shuffle(5).batch(6))
 
 
-@case(says=["takes less time than its rows would take to send"], divided=0)
+@case(says=["Part of an input pipeline runs on rank 0 alone, as a map takes less time"], divided=0)
 def a_cheap_map_stays_on_rank_0():
     with mock.patch.object(programs, "ROW_SECONDS", 60), computed(0):
         return list(numbers(12).shuffle(9).map(decode))
@@ -492,7 +517,7 @@ def state_and_the_scripts_python_stay_on_rank_0():
         )
 
 
-@case(says=["a map's Python cannot be sent", "finds other files there"], divided=None)
+@case(says=["a map's Python cannot be sent", "Rank 0 computes the input rows of rank 1"], divided=None)
 def stateless_python_is_divided_without_its_module():
     def mapped(function):
         call = lambda n: tf.numpy_function(function, [n], tf.float32, stateful=False)  # noqa: E731
@@ -571,7 +596,7 @@ def the_ranks_hold_no_rows_after_a_fit():
     with computed(24, stay=True):
         results = fit(around(), encoded(99).map(parse).shuffle(30).batch(6), steps_per_epoch=2)
     for worker in WORKERS:
-        kept = "len(__import__('sys').modules[%r]._stores)" % decoding.__name__
+        kept = f"len(__import__('sys').modules['{decoding.__name__}']._stores)"
         assert any(tasks.submit(worker, eval, kept).result() == 0 for _ in range(500))
     return results
 
