@@ -35,7 +35,6 @@ def _python(module: str, *attributes: str) -> Any:
 
 
 _eager = _python("eager.context", "context", "Context.call_function")
-_eager_core = _python("eager.core", "_NotOkStatusException", "_status_to_exception")
 _backprop = _python("eager.backprop", "_gradient_function", "record_gradient")
 _op_library = _python("framework.op_def_library", "_apply_op_helper")
 _control_flow_util = _python("ops.control_flow_util", "GraphOrParentsInXlaContext")
@@ -475,27 +474,6 @@ def serialized(options: Any) -> bytes:
 
 def definition_named(name: str | bytes) -> Any:
     return _eager.context().get_function_def(tf.compat.as_str(name))
-
-
-_IN_THREAD = "SINGLE_THREADED_EXECUTOR"
-
-
-def map_config() -> bytes:
-    """Grappler's settings for the functions of tf.data. Others would change their last bits."""
-    config = _eager.context().config
-    rewrites = config.graph_options.rewrite_options
-    rewrites.constant_folding = rewrites.layout_optimizer = rewrites.OFF
-    config.experimental.executor_type = _IN_THREAD
-    return config.SerializeToString()
-
-
-def call_in_thread(name: str, args: list[Any], outputs: int, config: bytes) -> list[Any]:
-    """It needs none of the threads on which a step may be waiting for another rank."""
-    attributes = ("executor_type", _IN_THREAD, "config_proto", config)
-    try:
-        return _execute(_eager.context()._handle, "/device:CPU:0", name, args, attributes, outputs)
-    except _eager_core._NotOkStatusException as error:
-        raise _eager_core._status_to_exception(error) from None
 
 
 def without_passes(state: bytes) -> bytes:

@@ -14,6 +14,7 @@ import tensorflow as tf
 from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.serving import tasks
+from matex_comm.tensorflow.calls.worker import Configuration
 from matex_comm.tensorflow.inputs import decoding
 from matex_comm.tensorflow.inputs.decoding import Reply, Work
 
@@ -34,7 +35,8 @@ class Crew:
 
     def __init__(self, work: Work, pickled: bytes) -> None:
         self.work, self._number, ranks = work, next(numbers), range(1, world.current().size)
-        loads = [submit(rank, decoding.load, self._number, pickled, os.getcwd()) for rank in ranks]
+        task = decoding.load, self._number, pickled, os.getcwd(), Configuration.here().adopt
+        loads = [submit(rank, *task) for rank in ranks]
         weakref.finalize(self, _unload, self._number, ranks).atexit = False
         _core.sleep_in_waits()
         self._unable: set[int] = set()

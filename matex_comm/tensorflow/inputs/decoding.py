@@ -30,7 +30,8 @@ _stores: dict[int, dict[int, Any]] = {}
 _running: dict[int, tuple[dict[bytes, bytes], set[bytes]]] = {}
 
 
-def load(number: int, pickled: bytes, folder: str) -> None:
+def load(number: int, pickled: bytes, folder: str, configure: Callable[[], None]) -> None:
+    configure()
     _core.sleep_in_waits()  # so that rows are computed while a step waits
     _enter(folder)
     _works[number] = pickle.loads(pickled)

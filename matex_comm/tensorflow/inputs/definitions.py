@@ -24,6 +24,14 @@ class Function:
         private.register([definition])
         weakref.finalize(self, private.unregister, [self.name]).atexit = False
 
+    @property
+    def input_types(self) -> list[tf.DType]:
+        return [tf.as_dtype(arg.type) for arg in self.definition.signature.input_arg]
+
+    @property
+    def output_types(self) -> list[tf.DType]:
+        return [tf.as_dtype(arg.type) for arg in self.definition.signature.output_arg]
+
 
 def callees(node: Node) -> list[Any]:
     """The attributes that name the node's branches, loop bodies and called functions."""

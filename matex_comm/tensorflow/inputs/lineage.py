@@ -102,6 +102,22 @@ def with_options(variant: Variant, types: Any, shapes: Any, options: Any) -> Var
     return make("options_dataset", variant, types, shapes, serialized_options=serialized)
 
 
+def as_written() -> Any:
+    """Options under which TensorFlow rewrites no stage, and adds none that runs ahead."""
+    options = tf.data.Options()
+    rewrites = options.experimental_optimization
+    options.autotune.enabled = rewrites.apply_default_optimizations = False
+    rewrites.map_parallelization = rewrites.inject_prefetch = False
+    return options
+
+
+def iterator(variant: Variant, types: list[tf.DType], options: Any = None) -> Any:
+    """Of flat tuples. It is never divided."""
+    variant = with_options(variant, types, None, options or as_written())
+    spec = tuple(tf.TensorSpec(None, dtype) for dtype in types)
+    return private.Iterator(tf.data.experimental.from_variant(variant, spec))
+
+
 def record(original: Callable[..., Variant], *args: Any, **kwargs: Any) -> Variant:
     if not tf.executing_eagerly():
         return original(*args, **kwargs)
@@ -169,24 +185,16 @@ def _probe(generator: Any) -> Any:
     rows = raw.ShuffleDatasetV3(
         input_dataset=rows, buffer_size=1, seed=1, seed2=1, seed_generator=generator, **types
     )
-    options = tf.data.Options()
-    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
-    options.experimental_optimization.apply_default_optimizations = False
-    rows = raw.OptionsDataset(
-        input_dataset=rows, serialized_options=private.serialized(options), **types
-    )
-    iterator = raw.AnonymousIteratorV3(**types)
-    raw.MakeIterator(dataset=rows, iterator=iterator)
-    return iterator
+    return private.iterator_resource(iterator(rows, [tf.int64]))
 
 
-def _state(iterator: Any) -> bytes:
-    return tf.io.serialize_tensor(tf.raw_ops.SerializeIterator(resource_handle=iterator)).numpy()
+def _state(probe: Any) -> bytes:
+    return tf.io.serialize_tensor(tf.raw_ops.SerializeIterator(resource_handle=probe)).numpy()
 
 
-def _restore(iterator: Any, state: bytes) -> None:
+def _restore(probe: Any, state: bytes) -> None:
     serialized = tf.io.parse_tensor(state, tf.variant)
-    tf.raw_ops.DeserializeIterator(resource_handle=iterator, serialized=serialized)
+    tf.raw_ops.DeserializeIterator(resource_handle=probe, serialized=serialized)
 
 
 @functools.cache

@@ -56,11 +56,7 @@ def _rebuilt(dataset: Any) -> Dataset:
             old = old.apply(tf.data.experimental.assert_cardinality(length))
         if old is not None and stage.kind != "prefetch":
             old = _apply(stage, old)
-    options = tf.data.Options()
-    rewrites = options.experimental_optimization
-    options.autotune.enabled = rewrites.apply_default_optimizations = False
-    rewrites.map_parallelization = rewrites.inject_prefetch = False
-    return old.with_options(options)  # type: ignore[union-attr]
+    return old.with_options(lineage.as_written())  # type: ignore[union-attr]
 
 
 def _input_length(stage: Stage) -> int:

@@ -4,7 +4,7 @@ import itertools
 import pickle
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import tensorflow as tf
 from matex_comm.runtime import log
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.inputs import crews, decoding, definitions, lineage, user_python
-from matex_comm.tensorflow.inputs.definitions import Definition, Function, Ref
+from matex_comm.tensorflow.inputs.definitions import Definition, Function, Graph, Ref
 from matex_comm.tensorflow.inputs.lineage import Variant
 from matex_comm.tensorflow.inputs.splits import Split
 
@@ -24,21 +24,21 @@ _READER = "matex_read"
 
 
 class Program:
-    def __init__(
-        self, functions: list[Function], constants: list[Any], config: bytes, keeps: Any = None
-    ) -> None:
-        self.functions, self._constants = functions, constants
-        self._config, self._keeps = config, keeps
-        signature = functions[0].definition.signature
-        self._types = [tf.as_dtype(arg.type) for arg in signature.input_arg]
-        self._outputs = len(signature.output_arg)
+    """The first of the functions, with these constants as its last inputs."""
+
+    def __init__(self, functions: list[Function], constants: list[Any], keeps: Any = None) -> None:
+        self.functions, self._constants, self._keeps = functions, constants, keeps
+        self._idle: list[_Runner] = []
 
     def __call__(self, row: Sequence[Any]) -> list[Any]:
-        tensors = [*map(private.adopt_array, row, self._types), *self._constants]
-        outputs = private.call_in_thread(
-            self.functions[0].name, tensors, self._outputs, self._config
-        )
-        return [private.view_of(tensor) for tensor in outputs]
+        try:
+            runner = self._idle.pop()
+        except IndexError:
+            runner = _Runner(self.functions[0], self._constants)
+        try:
+            return runner(row)
+        finally:
+            self._idle.append(runner)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """On a worker, functions have other names, and Python reads the files."""
@@ -64,12 +64,36 @@ class Program:
         ship(self.functions[0].name)
         serialized = [definition.SerializeToString() for definition in shipped.values()]
         constants = [(tensor.numpy(), tensor.dtype) for tensor in self._constants]
-        return _loaded, (
-            serialized,
-            constants,
-            self._config,
-            python and user_python.ByValue(python),
+        return _loaded, (serialized, constants, python and user_python.ByValue(python))
+
+
+class _Runner:
+    """Calls a function through tf.data, which optimizes it as it does alone. It has a thread of
+    its own, as a step may hold TensorFlow's while it waits for these very rows."""
+
+    def __init__(self, function: Function, constants: list[Any]) -> None:
+        waiting = self._waiting = list[Any]()
+        graph, types = Graph(), function.input_types[: len(function.input_types) - len(constants)]
+        inputs = [graph.argument(tf.int64)]
+        take = graph.function(inputs, graph.call_python("PyFunc", waiting.pop, [], types))
+        endless = tf.raw_ops.RangeDataset(
+            start=0, stop=2**62, step=1, output_types=[tf.int64], output_shapes=[[]]
         )
+        rows = lineage.make(
+            "map_dataset",
+            lineage.make_map(endless, take, types),
+            function.output_types,
+            f=function,
+            other_arguments=constants,
+            preserve_cardinality=True,
+        )
+        options = lineage.as_written()
+        options.threading.private_threadpool_size = 1
+        self._iterator = lineage.iterator(rows, function.output_types, options)
+
+    def __call__(self, row: Sequence[Any]) -> list[Any]:
+        self._waiting.append(row)
+        return [private.view_of(tensor) for tensor in self._iterator.get_next()]
 
 
 def _read_in_python(definition: Definition) -> None:
@@ -85,20 +109,16 @@ def _read_in_python(definition: Definition) -> None:
     definition.ret.update({key: renamed.get(ref, ref) for key, ref in definition.ret.items()})
 
 
-def _loaded(
-    serialized: list[bytes], constants: list[Any], config: bytes, python: dict[str, Any]
-) -> Program:
+def _loaded(serialized: list[bytes], constants: list[Any], python: dict[str, Any]) -> Program:
     private.python_by_token.update({**python, _READER: decoding.read})
     functions = [Function(private.FunctionDef.FromString(each)) for each in serialized]
-    return Program(
-        functions, list(itertools.starmap(private.adopt_array, constants)), config, python
-    )
+    return Program(functions, list(itertools.starmap(private.adopt_array, constants)), python)
 
 
 def crew_for(split: Split, outputs: list[Ref], source: Variant, returns: bool) -> crews.Crew | None:
     """If the work is worth dividing. `returns` says whether the results travel too."""
     constants = [split.captures[ref] for ref in split.constants]
-    program = Program([split.body(outputs)], constants, private.map_config())
+    program = Program([split.body(outputs)], constants)
     try:
         pickled = pickle.dumps(program)
     except Exception as error:
@@ -123,7 +143,7 @@ def _gain(program: Program, split: Split, source: Variant, returns: bool) -> flo
     head, types = split.head(split.sent), split.graph.types(split.sent)
     rows = lineage.make_map(rows[0], head, types)
     try:
-        for tensors in _sample(rows, types):
+        for tensors in itertools.islice(lineage.iterator(rows, types), _SAMPLES):
             row, begin = [private.view_of(tensor) for tensor in tensors], time.perf_counter()
             values = program(row)
             seconds = time.perf_counter() - begin
@@ -144,12 +164,3 @@ def _for_a_look(variant: Variant) -> list[Variant]:
     inputs = [each for source in stage.inputs for each in _for_a_look(source)]
     is_plain = len(inputs) == len(stage.inputs) and "snapshot" not in stage.kind
     return [stage.again(inputs)] if is_plain else []
-
-
-def _sample(variant: Variant, types: Sequence[tf.DType]) -> Iterator[Any]:
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    dataset = tf.data.experimental.from_variant(
-        variant, tuple(tf.TensorSpec(None, t) for t in types)
-    )
-    return private.Iterator(dataset.take(_SAMPLES).with_options(options))

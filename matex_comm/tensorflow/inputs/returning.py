@@ -103,12 +103,12 @@ def _dealt(source: Variant, chain: Chain, crew: Crew, is_saved: bool) -> Variant
     head, deal, finish = chain.once(("stages", is_saved), lambda: _functions(split, crew, is_saved))
     captures = list(split.captures.values())
     if head:
-        source = lineage.make_map(source, head, _output_types(head))
+        source = lineage.make_map(source, head, head.output_types)
     like = [last.arguments[name] for name in ("output_types", "output_shapes")]
     source = lineage.make(
         "parallel_map_dataset_v2",
         source,
-        *([_output_types(deal)] if finish else like),
+        *([deal.output_types] if finish else like),
         f=deal,
         other_arguments=[] if finish else captures,
         num_parallel_calls=_rows_at_once(),
@@ -118,10 +118,6 @@ def _dealt(source: Variant, chain: Chain, crew: Crew, is_saved: bool) -> Variant
     )
     lineage.known(source).is_divided = True
     return last.again([source], f=finish, other_arguments=captures) if finish else source
-
-
-def _output_types(function: Function) -> list[tf.DType]:
-    return [tf.as_dtype(arg.type) for arg in function.definition.signature.output_arg]
 
 
 def _functions(split: Split, crew: Crew, is_one: bool) -> tuple[Any, ...]:

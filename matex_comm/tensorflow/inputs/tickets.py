@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from matex_comm.tensorflow import private
 from matex_comm.tensorflow.inputs import chains, feeds, lineage, returning
 from matex_comm.tensorflow.inputs.chains import Chain, Reader
 from matex_comm.tensorflow.inputs.crews import Crew
@@ -117,9 +116,7 @@ def _in_order(variant: Variant, orders: list[Stage]) -> Variant:
             variant = lineage.make("batch_dataset_v2", variant, _TYPES, shapes, **sizes)
         elif stage.kind != "prefetch":
             variant = stage.again([variant], output_types=_TYPES, output_shapes=shapes)
-    options = tf.data.Options()
-    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
-    return lineage.with_options(variant, _TYPES, shapes, options)
+    return variant
 
 
 def _prefetched(orders: list[Stage], options: Any) -> int:
@@ -142,8 +139,9 @@ class _Pass:
 
     def __init__(self, desk: _Desk, tickets: Variant, prefetched: int) -> None:
         self._desk, self._prefetched = desk, prefetched
-        specs = tuple(tf.TensorSpec([None], dtype) for dtype in _TYPES)
-        self._iterator = private.Iterator(tf.data.experimental.from_variant(tickets, specs))
+        options = tf.data.Options()  # the rewrites that may bear on the order stay on
+        options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+        self._iterator = lineage.iterator(tickets, _TYPES, options)
         self._seeds = repeated_seeds(tickets)
         self._states = [(0, self._state())]  # each since so many pulls
 
@@ -156,8 +154,6 @@ class _Pass:
             with contextlib.closing(feed.batches()) as batches:
                 for given, batch in enumerate(batches, 1):  # noqa: B007
                     yield batch
-        except tf.errors.OutOfRangeError as error:  # a map's must not pass for the end of the data
-            raise tf.errors.InvalidArgumentError(None, None, error.message) from None
         finally:
             if self._state() == self._states[-1][1]:  # or another iterator has used them since
                 due = [state for pulls, state in self._states if pulls <= given + self._prefetched]
