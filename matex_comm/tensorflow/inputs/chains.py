@@ -47,7 +47,10 @@ class Reader:
 
 
 def has_costly_work(variant: Variant) -> bool:
-    return any(stage and splits.is_costly(stage.ops) for stage in lineage.stages(variant))
+    """That is not divided yet."""
+    stages = [stage for stage in lineage.stages(variant) if stage]
+    is_divided = any(stage.is_divided for stage in stages)
+    return not is_divided and any(splits.is_costly(stage.ops) for stage in stages)
 
 
 class Chain(NamedTuple):
@@ -95,7 +98,7 @@ def ending_at(stage: Stage, reader: Reader) -> Chain | None:
 
 
 def _as_map(stage: Stage | None, reader: Reader) -> Stage | None:
-    if not stage or stage.is_divided:
+    if not stage:
         return None
     if stage.makes_datasets and reader.stops_at_errors and splits.is_costly(stage.ops):
         return cycles.hoisted(stage)

@@ -103,6 +103,9 @@ def _read_in_python(definition: Definition) -> None:
             node.op, node.attr["token"].s = "PyFunc", _READER.encode()
             for key in ("Tin", "Tout"):
                 node.attr[key].list.type.append(tf.string.as_datatype_enum)
+            # Or TensorFlow would not inline the function, and would optimize it otherwise.
+            definition.signature.control_output.append(effect := f"matex_read{len(renamed)}")
+            definition.control_ret[effect] = node.name
             renamed[f"{node.name}:contents:0"] = f"{node.name}:output:0"
     for node in definition.node_def:
         node.input[:] = [renamed.get(ref, ref) for ref in node.input]

@@ -37,7 +37,8 @@ _UNSAVABLE = re.compile(
 def can_be_saved(variant: Variant, options: Any) -> bool:
     """False where TensorFlow is sure to refuse a checkpoint of the serial iterator."""
     policy = options.experimental_external_state_policy
-    ops = (op for stage in lineage.stages(variant) if stage for op in stage.ops)
+    nodes = (node for stage in lineage.stages(variant) if stage for node in stage.ops.values())
+    ops = (node.op for node in nodes if definitions.is_stateful(node))
     is_strict = policy in (None, tf.data.experimental.ExternalStatePolicy.FAIL)
     return not (is_strict and any(map(_UNSAVABLE.match, ops)))
 
@@ -59,7 +60,7 @@ def _rows_at_once() -> int:
 
 def _copy(variant: Variant, reader: Reader, options: Any) -> Variant:
     stage = lineage.stage_of(variant)
-    if not stage or stage.is_divided or _OPAQUE.search(stage.kind):
+    if not stage or _OPAQUE.search(stage.kind):
         return variant
     chain = chains.ending_at(stage, reader)
     if chain and reader.is_saved and not _keeps_its_form(stage, chain.split, options):

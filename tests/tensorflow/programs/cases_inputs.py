@@ -257,7 +257,7 @@ def draws_that_depend_on_the_row_or_on_other_passes_have_the_serial_values():
         seen += bits(restarted), as_seen_by_keras(restarted.batch(6))
     with computed(0):
         drawn = paths.map(lambda path: (path, tf.random.uniform([])))
-        return seen, bits(drawn.map(lambda path, n: load(path) + n).take(3).repeat(3))
+        return seen, bits(drawn.map(lambda path, n: augment(load(path)) + n).take(3).repeat(3))
 
 
 @case(divided=0)
@@ -394,7 +394,7 @@ def decoding_inside_an_interleave():
 
 @case(divided=0)
 def an_iterator_that_cannot_be_saved_alone_cannot_be_saved_divided():
-    count, paths = tf.Variable(1), Dataset.from_tensor_slices(write_images(12))
+    count = tf.Variable(1)
     draws = tf.random.uniform, tf.random.normal, tf.random.truncated_normal
     states = [
         *(functools.partial(draw, []) for draw in draws),
@@ -403,16 +403,16 @@ def an_iterator_that_cannot_be_saved_alone_cannot_be_saved_divided():
         lambda: tf.numpy_function(lambda: 1, [], tf.int64),
         lambda: tf.py_function(lambda: 1, [], tf.int64),
     ]
-    datasets = [numbers(12).map(lambda text, f=f: (decode(text), f())) for f in states]
     refusals = []
-    for dataset in (paths.map(load), *datasets):
+    for state in states:
+        dataset = numbers(12).map(lambda text, state=state: (decode(text), state()))
         with computed(12):
             list(iterator := iter(dataset))
         try:
             tf.train.Checkpoint(iterator=iter(dataset), spent=iterator).write("iterator")
         except tf.errors.FailedPreconditionError:
             refusals.append(len(refusals))
-    assert len(refusals) == 1 + len(states), refusals
+    assert len(refusals) == len(states), refusals
     return refusals
 
 

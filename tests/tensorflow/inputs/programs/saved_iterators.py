@@ -31,8 +31,14 @@ def sentences():
     return tf.data.Dataset.from_tensor_slices([f"{n} " * (n % 4 + 1) for n in range(90)])
 
 
+def files():
+    for n in range(90):
+        tf.io.write_file(f"files/{n}", f"{n}")
+    return tf.data.Dataset.from_tensor_slices([f"files/{n}" for n in range(90)])
+
+
 PIPELINES = {
-    "rows": lambda: texts().map(decode),
+    "rows": lambda: files().map(lambda path: decode(tf.io.read_file(path))),
     "batches": lambda: texts().shuffle(30, 1).map(decode, 2).repeat(2).batch(4).prefetch(2),
     "shuffled": lambda: texts().map(decode).map(tf.square).shuffle(20, 2).batch(4),
     "filtered": lambda: texts().map(decode).filter(lambda n: n % 3 > 0).shuffle(9, 3).batch(4),
