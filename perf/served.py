@@ -32,8 +32,9 @@ def _warm_up(job: Job) -> None:
 
 def copies(job: Job, size: int) -> float:
     """The growth of all processes' memory, in sizes of an array that they have trained on."""
+    first = job.ask("hold", size=0)[0]["bytes"]
     before = sum(rank.pss for rank in job.usage())
-    held = job.ask("hold", size=size)[0]["bytes"]
+    held = job.ask("hold", size=first + size)[0]["bytes"] - first
     _epoch(job)
     return (sum(rank.pss for rank in job.usage()) - before) / held
 
@@ -73,8 +74,8 @@ def main() -> None:
     parser.add_argument("--hosts", type=report.positive, default=8, help="of one rank each")
     parser.add_argument("--json", type=Path, default=Path("served.json"))
     options = parser.parse_args()
-    if options.hosts < 2:
-        parser.error(f"--hosts must be at least 2, not {options.hosts}")
+    if options.hosts < 2 or options.megabytes < 100:
+        parser.error("--hosts must be at least 2, and --megabytes at least 100")
     with Job(_HOLDER, sys.executable) as job:
         _warm_up(job)
         held, idle = copies(job, options.megabytes * 10**6), idle_share(job, options.idle)

@@ -1,6 +1,6 @@
 """Microbenchmarks of the core.
 
-    MATEX_FILES=all mpirun -n 2 matex run -m pytest perf/test_micro.py
+    MATEX_MODE=per-rank mpirun -n 2 matex run -m pytest perf/test_micro.py
 
 Every rank runs the same fixed number of rounds, and rank 0's times are reported. `matex bench`
 times the same contenders in turns.
@@ -14,7 +14,7 @@ from matex_comm.runtime import world
 
 needs_ranks = pytest.mark.skipif(
     world.current().size == 1 or world.current().served,
-    reason="run it under mpirun, with MATEX_FILES=all",
+    reason="run it under mpirun, with MATEX_MODE=per-rank",
 )
 
 
