@@ -61,6 +61,15 @@ def producer(ref: Ref) -> str:
     return ref.lstrip("^").partition(":")[0]
 
 
+def type_of(ref: Ref, nodes: dict[str, Node]) -> tf.DType:
+    name, output, place = ref.split(":")
+    node = nodes[name]
+    [arg] = (arg for arg in private.op_definition(node.op).output_arg if arg.name == output)
+    if arg.type_list_attr:
+        return tf.as_dtype(node.attr[arg.type_list_attr].list.type[int(place)])
+    return tf.as_dtype(arg.type or node.attr[arg.type_attr].type)
+
+
 class Graph:
     """Nodes from which functions are cut."""
 
@@ -139,16 +148,7 @@ class Graph:
         return [f"{node.name}:output:{place}" for place in range(len(types))]
 
     def types(self, refs: Iterable[Ref]) -> list[tf.DType]:
-        return [self.arguments.get(ref) or self._output_type(ref) for ref in refs]
-
-    def _output_type(self, ref: Ref) -> tf.DType:
-        name, output, place = ref.split(":")
-        node = self.nodes[name]
-        op = private.op_definition(node.op)
-        [arg] = (arg for arg in op.output_arg if arg.name == output)
-        if arg.type_list_attr:
-            return tf.as_dtype(node.attr[arg.type_list_attr].list.type[int(place)])
-        return tf.as_dtype(arg.type or node.attr[arg.type_attr].type)
+        return [self.arguments.get(ref) or type_of(ref, self.nodes) for ref in refs]
 
     def function(
         self, inputs: Sequence[Ref], outputs: Sequence[Ref], effects: Iterable[str] | None = None

@@ -7,7 +7,7 @@ the feed looks ahead for the batch in which the row will leave, and with that fo
 import collections
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -54,7 +54,7 @@ class Feed:
         self._open: dict[int, _Fetch] = {}
         self._reach = 0
 
-    def batches(self) -> Iterator[list[Any]]:
+    def batches(self) -> Generator[list[Any], None, None]:
         try:
             for fetch in _ahead(map(self._stack, _ahead(self._fetches()))):
                 if fetch.error:

@@ -51,7 +51,6 @@ class Program:
                 definition = shipped[name] = private.FunctionDef()
                 definition.CopyFrom(private.definition_named(name))
                 definition.signature.name = prefix + name
-                _read_in_python(definition)
                 for node in definition.node_def:
                     for callee in definitions.callees(node):
                         callee.name = ship(callee.name)
@@ -59,6 +58,7 @@ class Program:
                         token = node.attr["token"].s.decode()
                         python[prefix + token] = private.python_by_token[token]
                         node.attr["token"].s = (prefix + token).encode()
+                _read_in_python(definition)
             return prefix + name
 
         ship(self.functions[0].name)
@@ -100,12 +100,9 @@ def _read_in_python(definition: Definition) -> None:
     renamed = {}
     for node in definition.node_def:
         if node.op == "ReadFile":
-            node.op, node.attr["token"].s = "PyFunc", _READER.encode()
+            node.op, node.attr["token"].s = "PyFuncStateless", _READER.encode()
             for key in ("Tin", "Tout"):
                 node.attr[key].list.type.append(tf.string.as_datatype_enum)
-            # Or TensorFlow would not inline the function, and would optimize it otherwise.
-            definition.signature.control_output.append(effect := f"matex_read{len(renamed)}")
-            definition.control_ret[effect] = node.name
             renamed[f"{node.name}:contents:0"] = f"{node.name}:output:0"
     for node in definition.node_def:
         node.input[:] = [renamed.get(ref, ref) for ref in node.input]

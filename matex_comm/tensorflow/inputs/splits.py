@@ -13,6 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from matex_comm.tensorflow import private
 from matex_comm.tensorflow.inputs import definitions
 from matex_comm.tensorflow.inputs.definitions import Graph, Node, Ref, producer
 from matex_comm.tensorflow.inputs.lineage import Stage
@@ -93,7 +94,7 @@ class Split:
             latest = max((parts[parent] for parent in parents[name]), default=Part.CONSTANT)
             if self.has_head and definitions.is_draw(node) and latest <= Part.HEAD:
                 parts[name] = Part.HEAD
-            elif name in held or not _is_pure(node):
+            elif name in held or not _is_pure(node) or _reads_one_file(node, graph.nodes):
                 parts[name] = Part.TAIL
             else:
                 parts[name] = Part.BODY if latest == Part.HEAD else latest
@@ -133,3 +134,20 @@ class Split:
 def _is_pure(node: Node) -> bool:
     within = definitions.nodes_within([node])
     return not any(has_state(each) or _UNMARKED.search(each.op) for each in within)
+
+
+def _reads_one_file(node: Node, nodes: dict[str, Node]) -> bool:
+    """TensorFlow may read a file with a constant name only once, as it makes the function."""
+
+    def is_fixed(ref: Ref) -> bool:
+        source = nodes.get(producer(ref))
+        return source is not None and all(map(is_fixed, source.input))
+
+    if not any(each.op == "ReadFile" for each in definitions.nodes_within([node])):
+        return False
+    bodies = (private.definition_named(f.name).node_def for f in definitions.callees(node))
+    named = ({each.name: each for each in body} for body in bodies)
+    reads = (ref for ref in node.input if not ref.startswith("^"))
+    return any(
+        is_fixed(ref) and definitions.type_of(ref, nodes) == tf.string for ref in reads
+    ) or any(_reads_one_file(each, body) for body in named for each in body.values())

@@ -400,8 +400,10 @@ def an_iterator_that_cannot_be_saved_alone_cannot_be_saved_divided():
         *(functools.partial(draw, []) for draw in draws),
         *(functools.partial(draw, [], 1.0) for draw in (tf.random.gamma, tf.random.poisson)),
         lambda: count + 1,
-        lambda: tf.numpy_function(lambda: 1, [], tf.int64),
-        lambda: tf.py_function(lambda: 1, [], tf.int64),
+        *(
+            functools.partial(call, int, [], tf.int64)
+            for call in (tf.numpy_function, tf.py_function)
+        ),
     ]
     refusals = []
     for state in states:
@@ -452,6 +454,18 @@ def files_that_a_worker_lacks_or_that_differ_are_sent():
         seen = bits(rows.map(load))
     with computed(11, stay=True):
         return seen, as_seen_by_keras(rows.map(load).shuffle(5).batch(6))
+
+
+@case(divided=0)
+def a_file_with_a_constant_name_is_read_anew_in_each_epoch():
+    scale = lambda: decode(tf.io.read_file("scale"))  # noqa: E731
+    reads, seen = (scale, tf.function(scale)), []
+    datasets = [numbers(12).map(lambda text, f=f: decode(text) * f()) for f in reads]
+    with computed(48):
+        for text in ("2", "3"):
+            Path("scale").write_text(text)
+            seen += map(list, datasets)
+    return seen
 
 
 @case(says=["Part of an input pipeline runs on rank 0 alone, as a map takes less time"], divided=0)
@@ -517,7 +531,9 @@ def state_and_the_scripts_python_stay_on_rank_0():
         )
 
 
-@case(says=["a map's Python cannot be sent", "Rank 0 computes the input rows of rank 1"], divided=None)
+@case(
+    says=["a map's Python cannot be sent", "Rank 0 computes the input rows of rank 1"], divided=None
+)
 def stateless_python_is_divided_without_its_module():
     def mapped(function):
         call = lambda n: tf.numpy_function(function, [n], tf.float32, stateful=False)  # noqa: E731
