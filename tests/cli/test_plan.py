@@ -50,6 +50,19 @@ with tf.Graph().as_default(), tf.compat.v1.Session() as session:
     for _ in range(20):
         assert session.run([train, y], {x: [[1] * 128] * 64})[1].shape[0] == 64
 """
+# Its first layer is wide, so that between hosts it lies in shards, which the callback reads.
+DECODING = """\
+import keras, numpy as np, tensorflow as tf
+jpeg = tf.io.encode_jpeg(np.random.randint(256, size=(400, 400, 3), dtype="uint8"))
+def load(jpeg):
+    return tf.reshape(tf.image.resize(tf.io.decode_jpeg(jpeg), (19, 19)) / 255, [1083]), 1.0
+data = tf.data.Dataset.from_tensor_slices([jpeg] * 1600).map(load).batch(16)
+model = keras.Sequential([keras.Input((1083,)), keras.layers.Dense(1024), keras.layers.Dense(1)])
+model.compile(keras.optimizers.SGD(0.0), "mse")
+def read(batch, logs):
+    assert model.weights[0].numpy().shape == (1083, 1024)
+model.fit(data, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=read)])
+"""
 SLOW = Link(latency=0, bandwidth=100)
 
 
@@ -89,6 +102,15 @@ def test_a_rehearsal_has_the_bytes_of_eager_and_tf1_steps(tmp_path, monkeypatch)
         assert ("start", 128 * width * 4) in sizes  # the gradient
         assert ("sum", 64 * width * 4 // 2) in sizes  # the gathered output counts half
         assert ("sum", 64 * 128 * 4 // 2) in sizes  # and so does the batch that rank 0 deals
+
+
+def test_a_rehearsal_has_divided_input_and_whole_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(DECODING)
+    cluster = Cluster(Link(0, 1e8))
+    for each in Script(["train.py"], 2, 200).rehearse([(2, cluster), (4, cluster)]):
+        assert "loading" in {event.kind for event in each.events}
+        assert not [event for event in each.events if event.kind == "start" and event.amount > 1e6]
 
 
 @pytest.mark.parametrize(

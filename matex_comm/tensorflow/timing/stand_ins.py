@@ -12,10 +12,11 @@ import tensorflow as tf
 
 from matex_comm.runtime import patching, world
 from matex_comm.serving import tasks
-from matex_comm.tensorflow import context, partition, xla
+from matex_comm.tensorflow import partition, xla
 from matex_comm.tensorflow.calls import copies
 from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
+from matex_comm.tensorflow.inputs import crews, image_loaders, iterators, tickets
 from matex_comm.tensorflow.partition import sourcing
 from matex_comm.tensorflow.timing import steps
 
@@ -27,7 +28,33 @@ def install() -> None:
     patching.replace(xla, "transport", lambda: None)  # no stand-in fits inside an XLA program
     patching.wrap(copies, "load_shard", _load_shard)
     patching.wrap(tasks, "submit", _submit)
-    patching.wrap(tf.data.Dataset, "__iter__", context.run_solo)  # the model divides the input
+    # This process loads all the input, and the forecast divides what the ranks would.
+    patching.replace(crews, "submit", _declined)
+    patching.wrap(iterators, "divided", _serial_dataset)
+    patching.wrap(tickets, "opener", _only_noted)
+    patching.wrap(image_loaders, "can_divide", _only_noted)
+
+
+def _declined(*_: Any) -> Future[Any]:
+    """Rank 0 loads what a worker has not."""
+    steps.note_divided_input()
+    return _done(None)
+
+
+def _serial_dataset(original: Any, dataset: Any, is_of_keras: bool) -> Any:
+    original(dataset, is_of_keras)  # which notes whether it can be divided
+    return dataset
+
+
+def _only_noted(original: Any, source: Any) -> None:
+    if original(source):
+        steps.note_divided_input()
+
+
+def _done(result: Any) -> Future[Any]:
+    task = Future[Any]()
+    task.set_result(result)
+    return task
 
 
 def _load_shard(original: Any, number: int, version: int | None, whole: Any, *rest: Any) -> Any:
@@ -40,9 +67,8 @@ def _submit(original: Any, rank: int, function: Callable[..., Any], *args: Any) 
     """A worker's shard is as many of rank 0's own rows, and rank 0 has the most."""
     if function is not copies.rows:
         return original(rank, function, *args)
-    rows, task = world.rows_of(rank, _rows[args[0]]), Future[Any]()
-    task.set_result(copies.rows(*args)[: rows.stop - rows.start])
-    return task
+    rows = world.rows_of(rank, _rows[args[0]])
+    return _done(copies.rows(*args)[: rows.stop - rows.start])
 
 
 def _partition(original: Any, *args: Any, **kwargs: Any) -> partition.Plan:
