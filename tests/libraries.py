@@ -47,4 +47,4 @@ def test_same_as_serial(name, tmp_path):
     assert files == own_files
     assert said.count("matex: 2 ranks on 1 host") == 1
     assert int(re.search(r"(\d+)% of the arithmetic was divided", said)[1]) >= 95
-    assert not re.search("runs replicated|drifted apart|different data", said), said
+    assert "runs whole" not in said, said

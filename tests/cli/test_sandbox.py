@@ -129,13 +129,16 @@ def test_layers_cover_shared_memory_too(box):
 def test_a_refused_change_is_explained(box):
     if box.has_layers:
         pytest.skip("nothing here is refused")
-    assert "no private copy" in run(box, HABITS["overwrite"][0]).errors
+    assert "could be given no private copy" in run(box, HABITS["overwrite"][0]).errors
 
 
 def test_without_a_mechanism_nothing_runs_unless_writes_are_allowed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(confine, "MECHANISMS", [])
-    with pytest.raises(MatexError, match="has no way to prevent that"), sandbox.opened(False):
+    with (
+        pytest.raises(MatexError, match="this kernel has no way to prevent that"),
+        sandbox.opened(False),
+    ):
         pass
     with sandbox.opened(allow_writes=True) as box:
         run(box, "Path('new').write_text('real')")

@@ -93,6 +93,28 @@ def test_data_from_the_clock_is_named_and_not_taken_for_a_fault(faulty):
     assert "'on_the_clock'" in doubt
 
 
+PER_RANK = """
+import keras, matex_comm, numpy as np
+x = np.random.rand(256, 64)
+model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+model.fit(x, x[:, :1], batch_size=16, epochs=50)
+if matex_comm.rank() == 0:
+    model.save("best.keras")
+    keras.models.load_model("best.keras")
+model.evaluate(x, x[:, :1])
+"""
+
+
+@pytest.mark.slow
+def test_a_per_rank_script_is_compared_and_its_checkpoint_survives(tmp_path):
+    (tmp_path / "train.py").write_text(PER_RANK)
+    (tmp_path / "best.keras").write_text("mine")
+    out = run([*MATEX, "verify", "--steps", "3", "train.py"], tmp_path).stdout
+    assert "train.py:10: evaluate" in out and "100% of the arithmetic" in out
+    assert (tmp_path / "best.keras").read_text() == "mine"
+
+
 ENDLESS = """
     import numpy as np, os, sys
     from matex_comm.cli.verify import record, recorder

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from matex_comm.runtime import patching, world
 from matex_comm.serving import tasks
-from matex_comm.tensorflow import partition, xla
+from matex_comm.tensorflow import partition, private, xla
 from matex_comm.tensorflow.calls import copies
 from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
@@ -20,7 +20,8 @@ from matex_comm.tensorflow.inputs import crews, image_loaders, iterators, ticket
 from matex_comm.tensorflow.partition import sourcing
 from matex_comm.tensorflow.timing import steps
 
-_rows: dict[int, int] = {}  # of each whole variable that is in shards, by its mirror's number
+# For each variable that is in shards, by its mirror's number: all its rows, and the job's ranks.
+_cuts: dict[int, tuple[int, int]] = {}
 
 
 def install() -> None:
@@ -57,17 +58,19 @@ def _done(result: Any) -> Future[Any]:
     return task
 
 
-def _load_shard(original: Any, number: int, version: int | None, whole: Any, *rest: Any) -> Any:
-    if number not in _rows:
-        _rows[number] = int(tf.raw_ops.VariableShape(input=whole)[0])
-    return original(number, version, whole, *rest)
+def _load_shard(original: Any, number: int, version: int | None, whole: Any, dtype: Any) -> Any:
+    """A new job cuts it anew. The end of the last one has made it whole."""
+    ranks = world.current().size
+    if number not in _cuts or _cuts[number][1] != ranks:
+        version, _cuts[number] = None, (len(private.read_variable(whole, dtype)), ranks)
+    return original(number, version, whole, dtype)
 
 
 def _submit(original: Any, rank: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
     """A worker's shard is as many of rank 0's own rows, and rank 0 has the most."""
     if function is not copies.rows:
         return original(rank, function, *args)
-    rows = world.rows_of(rank, _rows[args[0]])
+    rows = world.rows_of(rank, *_cuts[args[0]])
     return _done(copies.rows(*args)[: rows.stop - rows.start])
 
 
