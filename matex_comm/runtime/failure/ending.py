@@ -116,6 +116,7 @@ class Ending:
             self._farewell()
         elif os.getpid() == self._pid and self._watchdog.ending.is_set():
             self._watchdog.stop()
+            self._sentinel.quit()
             _exit_within(_EXIT_SECONDS)  # TensorFlow may wait for ever for a thread
             sys.stderr.flush()
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a line of its own

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import math
 import os
+import select
 import shutil
 import subprocess
 import tempfile
@@ -30,6 +31,7 @@ is_first() {
     while read -r word; do
         case $word in
             leaving) leaving=1 ;;
+            quit) kill -KILL 0 ;;
             *) {
                 sleep "$word" || exit
                 is_first && printf 'matex: %s %s\\n' "$name" "$overstay" >&2
@@ -53,6 +55,7 @@ _DEATH = (
     "out-of-memory killer. The launcher's report names the signal."
 )
 _STDERR_BYTES = 1 << 20
+_QUIT_MILLISECONDS = 2000
 _APPENDING = os.O_RDWR | os.O_CREAT | os.O_APPEND
 _LOWEST_DESCRIPTOR = 10  # the shell uses those below
 
@@ -99,6 +102,14 @@ class Sentinel:
         """The rank's exit is no death."""
         self._say("leaving")
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def quit(self) -> None:
+        """Before an abort. MPICH's mpirun may kill no other rank if the shell outlives this one."""
+        self.dismiss()
+        self._say("quit")
+        reader_gone = select.poll()
+        reader_gone.register(self._pipe, select.POLLERR)
+        reader_gone.poll(_QUIT_MILLISECONDS)
 
     def trim(self) -> None:
         if os.fstat(self._captured).st_size > _STDERR_BYTES:

@@ -85,7 +85,7 @@ class Watchdog:
     def abort(self, status: int) -> NoReturn:
         self._announce_the_end()
         time.sleep(_OUTPUT_SECONDS)
-        self._sentinel.dismiss()
+        self._sentinel.quit()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI would add a line of its own
         self._control.Abort(status)
         _exit(status)
@@ -155,6 +155,7 @@ class Watchdog:
         if is_news and self.world.rank == living[0]:
             log.error(f"{self.world.name(dead)} has died, and the launcher has not ended the job.")
         _flush_files()
+        self._sentinel.quit()
         _exit(0 if self.world.served and dead == 0 else 1)  # the script's own status stands
 
     def _since_busy(self) -> float:
