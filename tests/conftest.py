@@ -36,6 +36,8 @@ def same_as_serial(request, tmp_path_factory):
     """For a test with the parameters `setup`, `program` and `name`, as `cases.of` gives them. All
     the chosen cases of a program run in one job, and once alone."""
 
+    tmp_path_factory.getbasetemp()  # before two threads ask for it at once
+
     @functools.cache
     def outcomes(program, names, ranks, hosts, env):
         env = dict(env)

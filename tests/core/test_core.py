@@ -11,6 +11,7 @@ import pytest
 from launch import launcher, run, run_source
 
 PROGRAM = Path(__file__).parent / "programs" / "core_cases.py"
+PER_RANK = {"MATEX_MODE": "per-rank"}
 EVERYDAY = [
     "fused_sums",
     "gathers_and_broadcasts",
@@ -26,7 +27,7 @@ def slow(*values):
 
 def cases(names, hosts, folder, **env):
     command = [*launcher(len(hosts)), sys.executable, PROGRAM, *names]
-    out = run(command, folder, {"_MATEX_HOSTS": ",".join(hosts), **env}).stdout
+    out = run(command, folder, {"_MATEX_HOSTS": ",".join(hosts), **PER_RANK, **env}).stdout
     assert out.endswith("passed\n")
     return out
 
@@ -84,7 +85,7 @@ def test_a_low_memlock_limit_is_said_and_survived(tmp_path):
     forbid = """import ctypes, resource
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
     ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)())"""
-    err = run_source(SUM.format(forbid), tmp_path / "run", 2).stderr
+    err = run_source(SUM.format(forbid), tmp_path / "run", 2, PER_RANK).stderr
     assert err.count("The memlock limit is too low") == 1
 
 
@@ -95,12 +96,12 @@ def test_a_tensor_larger_than_dev_shm_is_summed(tmp_path):
         pytest.skip("needs a mount namespace")
     script = textwrap.dedent(SUM.format("")).replace("1 << 20", "1 << 25")
     (tmp_path / "sum.py").write_text(script)
-    err = run([*private, *launcher(2), sys.executable, "sum.py"], tmp_path).stderr
+    err = run([*private, *launcher(2), sys.executable, "sum.py"], tmp_path, PER_RANK).stderr
     assert "through shared memory" in err
 
 
 def test_timeline_and_summary_cover_all_ranks(tmp_path):
-    env = {"MATEX_TIMELINE": "trace.json", "MATEX_LOG": "info"}
+    env = {"MATEX_TIMELINE": "trace.json", "MATEX_LOG": "info", **PER_RANK}
     err = run_source(SUM.format(""), tmp_path / "run", 3, env).stderr
     events = json.loads((tmp_path / "run" / "trace.json").read_text())["traceEvents"]
     assert sorted(e["pid"] for e in events if e["name"] == "flight bucket 0") == [0, 1, 2]
@@ -136,12 +137,10 @@ def test_events_on_one_track_of_the_timeline_never_overlap(tmp_path):
 
 @pytest.mark.slow  # Its 40,000 meetings take minutes on cores that other tests are using.
 @pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
-def test_split_weights_stay_right_when_the_script_keeps_every_block(tmp_path):
+def test_weights_stay_right_when_the_script_keeps_every_block(tmp_path):
     script = """
         import numpy as np, tensorflow as tf
-        from matex_comm.tensorflow.partition import costs
 
-        costs._WIDE = 1
         x, want = np.random.normal(size=(5, 64)).astype("f"), np.zeros((64, 64))
         kernel, rows = tf.Variable(tf.zeros([64, 64])), tf.constant(x)
 

@@ -10,6 +10,7 @@ import pytest
 from launch import launcher, run, run_source
 
 PROGRAMS = Path(__file__).parent / "programs"
+PER_RANK = {"MATEX_MODE": "per-rank", "MATEX_OUTPUT": "rank0"}
 PLACE = """
     import json, os
     from unittest import mock
@@ -18,6 +19,7 @@ PLACE = """
     from matex_comm.tensorflow import devices
 
     ranks = world.current()
+    ranks.served = True  # for the notices
 
     def placed(visible, installed="wxyz", files=(), listed=None, fails=None):
         "The GPU, its number for CUDA, whether it takes memory as needed, and the notices."
@@ -30,7 +32,7 @@ PLACE = """
             config.get_logical_device_configuration.return_value = None
             core.use_cuda.side_effect = fails
             if listed is None:
-                devices.before_first_op(id, None)
+                devices.before_first_op(id, mock.Mock(_initialized=False))
             else:
                 own = tf.compat.v1.ConfigProto(gpu_options={"visible_device_list": listed})
                 devices.new_session(lambda *args: configs.append(args[3]), None, config=own)
@@ -52,7 +54,8 @@ PLACE = """
     }
     os.environ["CUDA_VISIBLE_DEVICES"] = "3"
     mine["picked by variable"] = placed("z", "z")
-    print(json.dumps(ranks.allgather(mine, "the test")))
+    everyones, ranks.served = ranks.allgather(mine, "the test"), False
+    ranks.rank or print(json.dumps(everyones))
 """
 
 
@@ -60,7 +63,7 @@ PLACE = """
 def placed(tmp_path_factory):
     """By case, for ranks 0 and 2 on one host and rank 1 on another."""
     folder = tmp_path_factory.mktemp("devices") / "run"
-    ranks = json.loads(run_source(PLACE, folder, 3, {"_MATEX_HOSTS": "a,b,a"}).stdout)
+    ranks = json.loads(run_source(PLACE, folder, 3, {"_MATEX_HOSTS": "a,b,a", **PER_RANK}).stdout)
     return {case: [rank[case] for rank in ranks] for case in ranks[0]}
 
 
@@ -95,7 +98,7 @@ def on_mock(tmp_path_factory):
     run([shutil.which("cc"), "-shared", "-fPIC", PROGRAMS / "mock_gpu.c", "-o", "gpu.so"], folder)
     command = [*launcher(2), sys.executable, PROGRAMS / "mock_gpu.py", folder / "gpu.so"]
     return lambda *fault: run(
-        [*command, *fault], folder, {"CUDA_VISIBLE_DEVICES": ""}, check=not fault
+        [*command, *fault], folder, {"CUDA_VISIBLE_DEVICES": "", **PER_RANK}, check=not fault
     )
 
 

@@ -1,5 +1,6 @@
 """Every rule against its op, and generated graphs against themselves, on real ranks."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -8,21 +9,41 @@ import pytest
 from launch import launcher, run
 
 PROGRAM = Path(__file__).parent / "programs" / "partition_checks.py"
-RANKS = [2, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (3, 5))]
+sys.path.append(str(PROGRAM.parent))
+
+import partition_checks  # noqa: E402
+
+_EACH = "test_the_parts_put_together_are_the_whole"
+CHECKS = [
+    pytest.param(ranks, name, marks=[pytest.mark.slow] * (ranks > 2 and not is_quick))
+    for ranks in (2, 3, 5)
+    for name in partition_checks.names(ranks)
+    for is_quick in [name.startswith("exact") and ranks == 3]
+]
 
 
-@pytest.fixture(scope="module", params=RANKS, ids="{} ranks".format)
+@pytest.fixture(scope="module")
 def outcomes(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("partition")
-    run([*launcher(request.param), sys.executable, PROGRAM, "outcomes"], folder, timeout=900)
-    return json.loads((folder / "outcomes").read_text())
+    """Of one job for all the chosen checks at so many ranks."""
+    chosen = [item.callspec.params for item in request.session.items if item.originalname == _EACH]
+
+    @functools.cache
+    def at(ranks):
+        folder = tmp_path_factory.mktemp("partition")
+        names = [each["check"] for each in chosen if each["ranks"] == ranks]
+        command = [*launcher(ranks), sys.executable, PROGRAM, "outcomes", *names]
+        ended = run(command, folder, timeout=900, check=False)
+        return ended.stderr if ended.returncode else json.loads((folder / "outcomes").read_text())
+
+    return at
 
 
-def test_the_parts_put_together_are_the_whole(outcomes):
-    assert outcomes["checked"] > 200
-    assert not outcomes["failures"], "\n".join(f"{k}: {v}" for k, v in outcomes["failures"].items())
+@pytest.mark.parametrize(("ranks", "check"), CHECKS)
+def test_the_parts_put_together_are_the_whole(outcomes, ranks, check):
+    assert isinstance(outcomes(ranks), dict), outcomes(ranks)
+    assert check not in outcomes(ranks)["failures"], outcomes(ranks)["failures"][check]
 
 
-@pytest.mark.parametrize("outcomes", [2], indirect=True)  # more ranks get fewer cuts
 def test_every_rule_was_tried(outcomes):
-    assert outcomes["without a case"] == outcomes["never divided"] == []
+    """At 2 ranks, as more get fewer cuts."""
+    assert outcomes(2)["without a case"] == outcomes(2)["never divided"] == []

@@ -42,8 +42,7 @@ class _Record:
         self.is_served = world.current().served
         self.name = f"The function '{trace.name}'"
         self.is_worth_it = reading.can_open(function) and library.is_divisible(rules.HEAVY)
-        self.keeps_handles, self.draws = library.keeps_handles(), library.has_streams()
-        self.draws_in_xla = self.draws and library.has_streams_in_xla()
+        self.keeps_handles, self.has_streams = library.keeps_handles(), library.has_streams()
         self.models = [model for each in library.traces() for model in context.layers_of(each)]
         inputs = [*trace.inputs, *(self.pair.captures if self.pair else ())]
         self.unranked = [p for p, each in enumerate(trace.inputs) if each.shape.rank is None]
@@ -96,11 +95,9 @@ def _may_divide(record: _Record) -> bool:
 
 def _call(function: Any, record: _Record, divides: bool, args: list[Tensor]) -> list[Tensor] | None:
     """None if the script's own graph must run."""
-    if record.draws_in_xla and private.determinism.is_op_determinism_enabled():
-        return None  # its numbers are then repeatable, and only that very program gives them
     try:
         results = _divided(function, record, args) if divides else None
-        if results is None and record.draws and not record.draws_in_xla and record.is_served:
+        if results is None and record.has_streams and record.is_served:
             return _whole(function, record, args)
         return results
     except tf.errors.OpError as error:
@@ -199,7 +196,11 @@ def _plan(
         run = plan and replicated.Function(plans.Runnable(plan))
         consistency.start_alike(private.variables_of(trace))
     # In per-rank mode a second plan would begin the function's streams again.
-    return _Plan(run, plan.wants_rows and (record.is_served or not record.draws)) if plan else None
+    return (
+        _Plan(run, plan.wants_rows and (record.is_served or not record.has_streams))
+        if plan
+        else None
+    )
 
 
 def _open_rows(trace: Any, args: list[Tensor]) -> int:

@@ -28,7 +28,6 @@ from matex_comm.tensorflow.graphs import ir, writing
 from matex_comm.tensorflow.private import Tensor
 
 _ATTRIBUTE = "_matex_mirror"
-_PREFIX = writing.PREFIX.encode()
 _numbers = itertools.count()
 
 
@@ -44,9 +43,6 @@ class Mirror:
     version: int | None = None  # of the shards that have its value, if any have
     handle: Any = None  # a weak reference, for a variable that has been in shards
 
-    def spoil(self) -> None:
-        self.is_current, self.version = False, None
-
 
 @dataclass
 class _Ledger:
@@ -54,7 +50,8 @@ class _Ledger:
         default_factory=weakref.WeakValueDictionary
     )
     stale: "weakref.WeakSet[Mirror]" = field(default_factory=weakref.WeakSet)  # only in shards
-    stepping: Sequence[Mirror] = ()  # those of which a running step is changing the shards
+    stepping: Sequence[Mirror] = ()
+    in_use: list[set[Mirror]] = field(default_factory=list)  # by work on rank 0 alone
     # Held while shards are fetched. No step begins meanwhile, so the workers keep their version.
     lock: threading.Condition = field(default_factory=threading.Condition)
 
@@ -95,18 +92,27 @@ def escape(handles: Iterable[Tensor]) -> None:
 @contextlib.contextmanager
 def used_alone(handles: Sequence[Tensor]) -> Iterator[None]:
     """Around work that rank 0 alone does on these variables."""
-    changed = list(map(of_handle, handles))
-    if _ledger.stepping:  # a write would be lost if it came before the step's own
-        with _ledger.lock:
-            patience = settings.current().stall_warn or None
-            _ledger.lock.wait_for(lambda: set(changed).isdisjoint(_ledger.stepping), patience)
-    for handle in handles if _ledger.stale else ():
-        _make_whole(handle)
+    changed = set(map(of_handle, handles)) - {_NO_VARIABLE}
+    with _ledger.lock:
+        if changed and _ledger.stepping:  # the step's own write would undo one that came before it
+            _ledger.lock.wait_for(lambda: changed.isdisjoint(_ledger.stepping), _patience())
+        _ledger.in_use.append(changed)
     try:
+        for handle in handles if _ledger.stale else ():
+            _make_whole(handle)
         yield
     finally:
-        for mirror in changed:
-            mirror.spoil()
+        with _ledger.lock:
+            _ledger.in_use.remove(changed)
+            for mirror in changed:
+                mirror.is_current = False
+                mirror.version = mirror.version if mirror in _ledger.stale else None
+            _ledger.lock.notify_all()
+
+
+def _patience() -> float:
+    """A wait this long is for work that waits for us. The last write then wins."""
+    return settings.current().stall_warn or 60
 
 
 def fast_path(original: Any, context: Any, op: str, *rest: Any) -> Any:
@@ -116,9 +122,9 @@ def fast_path(original: Any, context: Any, op: str, *rest: Any) -> Any:
 
 
 def execute(original: Any, context: Any, device: str, op: Any, inputs: Any, *rest: Any) -> Any:
-    if isinstance(op, bytes) and op.startswith(_PREFIX):
+    if (name := os.fsdecode(op)).startswith(writing.PREFIX):
         return original(context, device, op, inputs, *rest)
-    return _run(os.fsdecode(op), inputs, original, context, device, op, inputs, *rest)
+    return _run(name, inputs, original, context, device, op, inputs, *rest)
 
 
 def _run(op: str, inputs: Sequence[Any], original: Any, *args: Any) -> Any:
@@ -175,7 +181,12 @@ def make_all_whole() -> None:
             _make_whole(handle)
 
 
-os.register_at_fork(before=make_all_whole)  # a child has no link to the other ranks
+def _forget_other_threads() -> None:
+    _ledger.lock, _ledger.stepping = threading.Condition(), ()
+
+
+# A child has no link to the other ranks.
+os.register_at_fork(before=make_all_whole, after_in_child=_forget_other_threads)
 
 
 def outdated(wholes: Iterable[tuple[Mirror, Tensor]]) -> list[copies.Delivery]:
@@ -196,11 +207,21 @@ def outdated(wholes: Iterable[tuple[Mirror, Tensor]]) -> list[copies.Delivery]:
 
 
 @contextlib.contextmanager
-def stepping(sharded: Sequence[tuple[Mirror, Tensor]]) -> Iterator[dict[Mirror, int]]:
-    """Around a step on shards. The caller enters the new version of each that has changed."""
+def stepping(
+    sharded: Sequence[tuple[Mirror, Tensor]], others: Iterable[Mirror]
+) -> Iterator[dict[Mirror, int]]:
+    """Around a step. Other threads wait for its end before they write any of these variables.
+
+    The caller enters the new version of each variable whose shards have changed.
+    """
     versions: dict[Mirror, int] = {}
+    cut = [mirror for mirror, _ in sharded]
     with _ledger.lock:
-        _ledger.stepping = [mirror for mirror, _ in sharded]
+        if cut:
+            _ledger.lock.wait_for(
+                lambda: all(s.isdisjoint(cut) for s in _ledger.in_use), _patience()
+            )
+        _ledger.stepping = [*cut, *others]
     try:
         yield versions
     finally:

@@ -117,7 +117,8 @@ class Function:
         copied = {place: _mirror_of(args[place]) for place in self._mirrored}
         sharded = [(copied[place], args[place]) for place in self._sharded]
         own, turn.calls_back = [args[place] for place in self._own_handles], self.calls_back
-        with mirrors.used_alone(own), mirrors.stepping(sharded) as versions:
+        others = () if self.calls_back else copied.values()
+        with mirrors.used_alone(own), mirrors.stepping(sharded, others) as versions:
             shards = {place: copied[place].version for place in self._sharded}
             wholes = [(m, args[place]) for place, m in copied.items() if shards.get(place) is None]
             numbers = {place: mirror.number for place, mirror in copied.items()}

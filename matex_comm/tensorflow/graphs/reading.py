@@ -60,12 +60,12 @@ class Library:
         return any(tf.resource.as_datatype_enum in a.list.type for each in attrs for a in each)
 
     def has_streams(self) -> bool:
-        """Whether any op draws from a stream that lives in its kernel."""
-        return any("seed2" in node.attr for node in self._nodes())
-
-    def has_streams_in_xla(self) -> bool:
+        """Whether any op draws from a seeded stream that lives in its kernel. XLA has none."""
         compiled = (f for f in self._functions.values() if _must_compile(private.definition_of(f)))
-        return Library(compiled).has_streams()
+        in_xla = Library(compiled)
+        plain = (f for name, f in self._functions.items() if in_xla.get(name) is None)
+        attrs = (node.attr for each in plain for node in private.definition_of(each).node_def)
+        return any("seed2" in each and (each["seed"].i or each["seed2"].i) for each in attrs)
 
     def compiled_around(self, ops: set[str]) -> Any:
         """The outermost function that XLA must compile and that reaches all such ops, if any."""

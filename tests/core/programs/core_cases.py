@@ -142,7 +142,8 @@ def traffic_does_not_grow_with_ranks():
     [got] = Reduction([np.ones(1 << 20, "f")]).wait()
     after = _core.statistics()
     assert got[-1] == SIZE
-    print(*(after[name] - before[name] for name in ("bytes_sent", "messages")))
+    if RANK == 0:
+        print(*(after[name] - before[name] for name in ("bytes_sent", "messages")))
 
 
 if __name__ == "__main__":
@@ -150,4 +151,6 @@ if __name__ == "__main__":
 
     for name in sys.argv[1:]:
         globals()[name]()
-    print("passed")
+    world.current().numbers(0, "the end")
+    if RANK == 0:
+        print("passed")

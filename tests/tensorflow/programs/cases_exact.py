@@ -99,7 +99,7 @@ def xla_drops_an_assertion():
 
 
 @case(divided=0.3)
-def xla_ignores_the_seeds_of_a_stateful_draw_unless_ops_are_deterministic():
+def xla_ignores_the_seeds_of_a_stateful_draw():
     weights = tf.ones([4, 50])
 
     def noisy(x):
@@ -109,14 +109,7 @@ def xla_ignores_the_seeds_of_a_stateful_draw_unless_ops_are_deterministic():
         return np.stack(tf.function(lambda x: noisy(x), jit_compile=True)(tf.zeros([9, 4])))
 
     first, second = draws(), draws()
-    tf.config.experimental.enable_op_determinism()
-    try:
-        repeatable = draws()
-    finally:
-        from tensorflow.python.framework import config
-
-        config.disable_op_determinism()
-    return len(np.unique([first, second])) > 1700, abs(first.std() - 1) < 0.15, repeatable
+    return len(np.unique([first, second])) > 1700, abs(first.std() - 1) < 0.15
 
 
 @case

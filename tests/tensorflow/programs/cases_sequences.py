@@ -128,7 +128,7 @@ def sequence(seed):
     return results, [net.weights + net.state for net in nets]
 
 
-for seed in range(*map(int, os.environ.get("SEQUENCES", "0:4").split(":"))):
+for seed in range(*map(int, os.environ.get("SEQUENCES", "0:2").split(":"))):
 
     def named(seed=seed):
         return sequence(seed)

@@ -216,8 +216,8 @@ def an_interrupt_and_a_handler_that_trains_come_after_the_step():
 
 
 @case
-def each_row_travels_once_and_a_constant_only_at_first():
-    w, table = tf.Variable(data(600, 2)), tf.constant(data(600, 600))
+def each_row_travels_once_and_weights_and_constants_only_at_first():
+    w, table = tf.Variable(data(600, 200)), tf.constant(data(600, 600))
     step = tf.function(lambda x: tf.reduce_sum(tf.tanh(x @ table) @ w))
     x = data(900, 600)
     step(x)

@@ -108,4 +108,5 @@ error = 1
 outcomes["wrong"] = run(RANK, PATH)
 xla._register = lambda: _core.register_with_xla(_core.__file__, b"absent", b"Host")
 outcomes["old"] = run(RANK, PATH)
-print(json.dumps(outcomes))
+if RANK == 0:
+    print(json.dumps(outcomes))

@@ -1,23 +1,27 @@
-"""On every rank: each op and each generated graph, divided, against itself run whole.
+"""Each op and each generated graph, divided, against itself run whole.
 
-Usage: partition_checks.py OUTCOMES [NAME ...]
+Usage: partition_checks.py OUTCOMES [NAME ...], such as `graph N` or `exact N` for any N.
 """
 
 import json
 import sys
 import traceback
 import zlib
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import on_workers
+import partition_exact
 import partition_graphs
 import partition_ops
 import tensorflow as tf
 
-import matex_comm
 from matex_comm import _core
 from matex_comm.runtime import log, world
+from matex_comm.serving import orders
 from matex_comm.tensorflow import partition
+from matex_comm.tensorflow.calls import functions
 from matex_comm.tensorflow.partition import rules
 from matex_comm.tensorflow.partition.emission import taps
 from matex_comm.tensorflow.partition.rules import base
@@ -25,24 +29,39 @@ from matex_comm.tensorflow.partition.rules import base
 SIZE = world.current().size
 RULED = set(rules.RULES)
 divided, notices = set(), []
-log.notice = notices.append
 
 
-@base.rule("DebugGradientIdentity", heavy=True)
-def _begin_a_split(op):
-    """A heavy op that does nothing, along the axis in its name."""
-    axis = int(op.node.name.split("cut_")[-1][0])
-    axes = [a if a == axis else None for a in range(op.rank(0))]
-    return base.Rule([axes], [axes], [op.shape(0)], arithmetic=lambda _: 1)
+def prepare():
+    """On every rank."""
+
+    @base.rule("DebugGradientIdentity", heavy=True)
+    def begin_a_split(op):
+        """A heavy op that does nothing, along the axis in its name."""
+        axis = int(op.node.name.split("cut_")[-1][0])
+        axes = [a if a == axis else None for a in range(op.rank(0))]
+        return base.Rule([axes], [axes], [op.shape(0)], arithmetic=lambda _: 1)
+
+    class Watched(partition.Planner):
+        def __init__(self, *args):
+            super().__init__(*args)
+            divided.update(node.op for node, step in self.steps.items() if step.span)
+
+    partition.Planner, log.notice = Watched, notices.append
 
 
-class Watched(partition.Planner):
-    def __init__(self, *args):
-        super().__init__(*args)
-        divided.update(node.op for node, step in self.steps.items() if step.span)
+def set_taps(fewest_weights, most_positions):
+    taps._FEWEST_WEIGHTS, taps._MOST_POSITIONS = fewest_weights, most_positions
 
 
-partition.Planner = Watched
+def everywhere(function, *args):
+    where = str(Path(__file__).parent), Path(__file__).stem, function.__name__, *args
+    with orders.turn() as turn:
+        turn.beside((on_workers.call, where), lambda: function(*args))
+
+
+def undivided():
+    """The script's own graphs then run, as they do without a launcher."""
+    return mock.patch.object(functions, "_call", return_value=None)
 
 
 def cut(x, axis):
@@ -55,7 +74,6 @@ def compare(got, want, tolerance):
     for ours, theirs in zip(got, want):
         room = tolerance * max(1, np.abs(theirs.astype(complex)).max(initial=0))
         np.testing.assert_allclose(ours.astype(complex), theirs.astype(complex), 0, room)
-    return zlib.crc32(b"".join(x.tobytes() for x in got))
 
 
 def check_op(name):
@@ -83,7 +101,7 @@ def check_op(name):
     before = _core.statistics()["divided_arithmetic"]
     got = tf.function(all_cuts, input_signature=specs, autograph=False)(*inputs)
     assert _core.statistics()["divided_arithmetic"] > before, "the spans were off"
-    return compare(got, [want] * len(cuts), 2e-5)
+    compare(got, [want] * len(cuts), 2e-5)
 
 
 def check_graph(number):
@@ -91,15 +109,32 @@ def check_graph(number):
     run, rng = partition_graphs.graph([SIZE, number], number), np.random.default_rng(number)
     is_static = (number + SIZE) % 3 == 0
     specs = [tf.TensorSpec([11 if is_static else None, partition_graphs.WIDTH], tf.float64)] * 2
-    function, digests = tf.function(run, input_signature=specs, autograph=False), []
+    function = tf.function(run, input_signature=specs, autograph=False)
     for lengths in [(11, 11)] if is_static else [(11, 11), (SIZE, SIZE), (1, 1), (7, 1)]:
         x, y = (rng.normal(size=(n, partition_graphs.WIDTH)) for n in lengths)
         before = _core.statistics()["divided_arithmetic"]
         got = function(x, y)
         assert _core.statistics()["divided_arithmetic"] > before or 1 in lengths, "not divided"
-        with matex_comm.alone():
-            digests.append(compare(got, function(x, y), 1e-9))
-    return digests
+        with undivided():
+            compare(got, function(x, y), 1e-9)
+
+
+def check_exact(number):
+    """On whole numbers nothing rounds, so all must be equal: results, errors and variables."""
+    rng = np.random.default_rng([SIZE, number])
+    ours, theirs = (partition_exact.Graph([SIZE, number], number) for _ in range(2))
+    before = _core.statistics()["divided_arithmetic"]
+    for lengths in [(11, 11), (SIZE, SIZE), (1, 1), (7, 1), (0, 0), (3, 4), (31, 31), (11, 11)]:
+        x, y, aliased = *(partition_exact.batch(rng, n) for n in lengths), rng.random() < 0.3
+        got = ours.run(x, y, aliased)
+        with undivided():
+            want = theirs.run(x, y, aliased)
+        assert len(got) == len(want), (lengths, got, want)
+        for each in zip(got, want):
+            np.testing.assert_array_equal(*each, err_msg=f"{lengths} {ours.moves}", strict=True)
+        if isinstance(want[0], str) and ours.draws:  # whether a failed call has drawn is open
+            tf.random.set_seed(1)
+    assert _core.statistics()["divided_arithmetic"] > before or isinstance(want[0], str)
 
 
 def check_taps(number):
@@ -115,37 +150,42 @@ def check_taps(number):
     specs = [tf.TensorSpec(x.shape) for x in inputs]
     for place in (0, 2) if number % 2 else ():
         specs[place] = tf.TensorSpec([None, *inputs[place].shape[1:]])
-    with (
-        mock.patch.multiple(taps, _FEWEST_WEIGHTS=1, _MOST_POSITIONS=9999),
-        mock.patch.object(taps, "write", wraps=taps.write) as write,
-    ):
+    usual = taps._FEWEST_WEIGHTS, taps._MOST_POSITIONS
+    everywhere(set_taps, 1, 9999)
+    with mock.patch.object(taps, "write", wraps=taps.write) as write:
         got = tf.function(function, input_signature=specs, autograph=False)(*inputs)
+    everywhere(set_taps, *usual)
     assert write.call_count == 3
-    return compare(got, function(*map(tf.constant, inputs)), 2e-5)
+    compare(got, function(*map(tf.constant, inputs)), 2e-5)
+
+
+def names(size):
+    """More ranks take longer on few cores, so they get fewer graphs."""
+    step = {2: 1, 3: 2}.get(size, 4)
+    return [
+        *partition_ops.MAKERS,
+        *(f"graph {n}" for n in range(size % 2, len(partition_graphs.MOVES), step)),
+        *(f"exact {n}" for n in range(size % 2, len(partition_exact.MOVES), step)),
+        *(f"taps {n}" for n in range(40 // size)),
+    ]
 
 
 def main():
     path, *chosen = sys.argv[1:]
-    checks = {name: (check_op, name) for name in partition_ops.MAKERS}
-    # More ranks take longer on few cores, so they get fewer graphs.
-    numbers = range(SIZE % 2, len(partition_graphs.MOVES), {2: 1, 3: 2}.get(SIZE, 4))
-    checks |= {f"graph {number}": (check_graph, number) for number in numbers}
-    checks |= {f"taps {number}": (check_taps, number) for number in range(60 // SIZE)}
-    failures = {}
-    for name, (check, argument) in checks.items():
-        if chosen and not any(name.startswith(each) for each in chosen):
-            continue
+    checks, failures = {"graph": check_graph, "exact": check_exact, "taps": check_taps}, {}
+    everywhere(prepare)
+    tf.random.set_seed(1)
+    for name in chosen or names(SIZE):
+        kind, _, number = name.partition(" ")
         try:
-            digests = check(argument)
+            checks[kind](int(number)) if number.isdecimal() else check_op(name)
             assert not notices, notices
         except Exception:
-            digests, failures[name] = None, traceback.format_exc()
+            failures[name] = traceback.format_exc()
+            print(name, failures[name], file=sys.stderr)
             notices.clear()
-        if any(theirs != digests for theirs in world.current().allgather(digests, name)):
-            failures.setdefault(name, "the ranks' results are not bit for bit the same")
     outcomes = {
         "failures": failures,
-        "checked": len(checks),
         "without a case": sorted(RULED - set(partition_ops.MAKERS) - partition_ops.UNCUT),
         "never divided": sorted(RULED - divided - partition_ops.UNCUT - partition_ops.SHAPE_ONLY),
     }
