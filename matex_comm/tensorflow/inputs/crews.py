@@ -50,7 +50,7 @@ class Crew:
         self._unable.add(rank)
         log.info(f"Rank 0 computes the input rows of {world.current().name(rank)}, as {reason}.")
 
-    def start(self, rank: int, rows: dict[int, bytes], store: int | None) -> Future[dict[int, Any]]:
+    def start(self, rank: int, rows: dict[int, Any], store: int | None) -> Future[dict[int, Any]]:
         """Gives `Reply.values`, once it is clear that the rank has read what rank 0 would."""
         result: Future[dict[int, Any]] = Future()
         files: dict[bytes, bytes] = {}

@@ -1,5 +1,6 @@
 """The tasks by which a rank computes rows, and keeps them for its step."""
 
+import abc
 import contextlib
 import functools
 import os
@@ -13,9 +14,24 @@ from typing import Any
 from matex_comm import _core
 from matex_comm.runtime import reports, world
 
-Work = Callable[[Any], Any]  # from a row's description to its values
+Rows = dict[int, Any]  # by a number that is the row's ticket
 Stamp = tuple[int, int] | None  # a file's size and time of change
 NOWHERE = -1  # the store for rows that are computed only for their errors
+
+
+class Work(abc.ABC):
+    """Makes a row's values from its description."""
+
+    @abc.abstractmethod
+    def __call__(self, row: Any) -> Any: ...
+
+    def attempt(self, rows: Rows) -> Rows:
+        """Without those that fail. Rank 0 runs them again, and so meets their errors."""
+        values = {}
+        for ticket, row in rows.items():
+            with contextlib.suppress(Exception):
+                values[ticket] = self(row)
+        return values
 
 
 @dataclass
@@ -43,23 +59,21 @@ def unload(number: int) -> None:
 
 def compute(
     work: int | Work,
-    rows: dict[int, bytes],
+    rows: Rows,
     store: int | None,
     folder: str = "",
     files: dict[bytes, bytes] | None = None,
 ) -> Reply:
     """`files` has the contents of those that this host lacks. The values go to `store`, if any."""
-    function, reply, opened = _works[work] if isinstance(work, int) else work, Reply(), set[bytes]()
-
-    def attempt(ticket: int) -> None:
-        with contextlib.suppress(Exception):  # rank 0 runs the row again, and so meets its error
-            reply.values[ticket] = function(pickle.loads(rows[ticket]))
-
+    work = _works[work] if isinstance(work, int) else work
+    reply, opened, items = Reply(), set[bytes](), list(rows.items())
+    count = min(len(rows), world.current().threads)
+    parts = [dict(items[first::count]) for first in range(count)]
     _enter(folder)
     _running[id(reply)] = files or {}, opened
     try:
-        is_alone = len(rows) == 1 or world.current().threads == 1
-        list((map if is_alone else _pool().map)(attempt, rows))
+        for values in (map if count == 1 else _pool().map)(work.attempt, parts):
+            reply.values |= values
     finally:
         del _running[id(reply)]
     reply.stamps = {path: stamp(path) for path in list(opened)}

@@ -6,7 +6,6 @@ the feed looks ahead for the batch in which the row will leave, and with that fo
 
 import collections
 import itertools
-import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -18,9 +17,9 @@ import tensorflow as tf
 from matex_comm.runtime import world
 from matex_comm.tensorflow.calls import resident
 from matex_comm.tensorflow.inputs import crews, decoding
+from matex_comm.tensorflow.inputs.decoding import Rows
 
 T = TypeVar("T")
-Rows = dict[int, bytes]  # pickled descriptions, by a number that is the row's ticket
 _BUFFERS_AHEAD = 4  # 2% of a shuffle's rows stay in it longer, and are computed twice
 
 
@@ -107,7 +106,7 @@ class Feed:
         failed = {t: rows[t] for rows, share in fetch.shares for t in rows.keys() - share.result()}
         for ticket in sorted(failed):
             try:
-                self._own[ticket] = self._crew.work(pickle.loads(failed[ticket]))
+                self._own[ticket] = self._crew.work(failed[ticket])
             except Exception as error:
                 fetch.error = error
                 return fetch

@@ -36,7 +36,7 @@ def can_divide(loader: Any) -> bool:
     return loader.n > 0
 
 
-class _Image:
+class _Image(decoding.Work):
     """Loads one row, as a batch of Keras's own."""
 
     def __init__(self, loader: Any) -> None:
@@ -77,12 +77,12 @@ class _Describer:
 
     num_batches = property(__len__)
 
-    def __getitem__(self, index: int) -> dict[int, bytes]:
+    def __getitem__(self, index: int) -> dict[int, Any]:
         loader = self._loader
         shape = getattr(loader, "image_shape", None) or loader.x.shape[1:]
         draw = loader.image_data_generator.get_random_transform
         rows = [(_columns(loader, row), draw(shape)) for row in private.image_rows(loader, index)]
-        return {next(self._tickets): pickle.dumps(row) for row in rows}
+        return {next(self._tickets): row for row in rows}
 
 
 def _columns(loader: Any, row: int) -> dict[str, Any]:

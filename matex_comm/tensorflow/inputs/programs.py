@@ -1,10 +1,10 @@
 """The body of a split map, as work that any rank can do."""
 
+import contextlib
 import itertools
 import pickle
-import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +13,19 @@ import tensorflow as tf
 from matex_comm.runtime import log
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.inputs import crews, decoding, definitions, lineage, user_python
+from matex_comm.tensorflow.inputs.decoding import Rows
 from matex_comm.tensorflow.inputs.definitions import Definition, Function, Graph, Ref
 from matex_comm.tensorflow.inputs.lineage import Variant
 from matex_comm.tensorflow.inputs.splits import Split
 
 ROW_SECONDS = 3e-4  # what it costs to have a row computed elsewhere, apart from its bytes
 BYTE_SECONDS = 1e-9
+_RETURNING = 3  # times as much, as each row then travels by itself
 _SAMPLES = 5
 _READER = "matex_read"
 
 
-class Program:
+class Program(decoding.Work):
     """The first of the functions, with these constants as its last inputs."""
 
     def __init__(self, functions: list[Function], constants: list[Any], keeps: Any = None) -> None:
@@ -31,13 +33,31 @@ class Program:
         self._idle: list[_Runner] = []
 
     def __call__(self, row: Sequence[Any]) -> list[Any]:
+        with self._runner() as runner:
+            runner.waiting.append((0, row))
+            runner.run()
+            return runner.values[0]
+
+    def attempt(self, rows: Rows) -> Rows:
+        with self._runner() as runner:
+            runner.waiting += rows.items()
+            for _ in rows:  # each run takes a row at least, unless the function cannot be made
+                if runner.waiting:
+                    with contextlib.suppress(tf.errors.OpError):
+                        runner.run()
+            return dict(runner.values)
+
+    @contextlib.contextmanager
+    def _runner(self) -> Iterator["_Runner"]:
         try:
             runner = self._idle.pop()
         except IndexError:
             runner = _Runner(self.functions[0], self._constants)
         try:
-            return runner(row)
+            yield runner
         finally:
+            runner.waiting.clear()
+            runner.values.clear()
             self._idle.append(runner)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,28 +92,38 @@ class _Runner:
     its own, as a step may hold TensorFlow's while it waits for these very rows."""
 
     def __init__(self, function: Function, constants: list[Any]) -> None:
-        waiting = self._waiting = list[Any]()
-        graph, types = Graph(), function.input_types[: len(function.input_types) - len(constants)]
-        inputs = [graph.argument(tf.int64)]
-        take = graph.function(inputs, graph.call_python("PyFunc", waiting.pop, [], types))
-        endless = tf.raw_ops.RangeDataset(
+        waiting, values, taken = list[tuple[int, Any]](), Rows(), [0]
+        self.waiting, self.values = waiting, values
+
+        def take(_: int) -> list[Any]:
+            taken[0], row = waiting.pop()
+            return [np.array(each, object) if isinstance(each, bytes) else each for each in row]
+
+        def give(*row: Any) -> bool:
+            values[taken[0]] = list(row)
+            return not waiting
+
+        types = function.input_types[: len(function.input_types) - len(constants)]
+        rows = tf.raw_ops.RangeDataset(
             start=0, stop=2**62, step=1, output_types=[tf.int64], output_shapes=[[]]
         )
-        rows = lineage.make(
-            "map_dataset",
-            lineage.make_map(endless, take, types),
-            function.output_types,
-            f=function,
-            other_arguments=constants,
-            preserve_cardinality=True,
-        )
+        rows = lineage.make_map(rows, _calling(take, [tf.int64], types), types)
+        settings = {"f": function, "other_arguments": constants, "preserve_cardinality": True}
+        rows = lineage.make("map_dataset", rows, function.output_types, **settings)
+        ends = lineage.make_map(rows, _calling(give, function.output_types, [tf.bool]), [tf.bool])
+        graph = Graph()
+        itself = graph.function([is_last := graph.argument(tf.bool)], [is_last])
+        ends = lineage.make("filter_dataset", ends, [tf.bool], predicate=itself, other_arguments=[])
         options = lineage.as_written()
         options.threading.private_threadpool_size = 1
-        self._iterator = lineage.iterator(rows, function.output_types, options)
+        # A fetch costs more than a small row, so one runs all that wait, or up to an error.
+        self.run = lineage.iterator(ends, [tf.bool], options).get_next
 
-    def __call__(self, row: Sequence[Any]) -> list[Any]:
-        self._waiting.append(row)
-        return [private.view_of(tensor) for tensor in self._iterator.get_next()]
+
+def _calling(python: Any, inputs: list[tf.DType], outputs: list[tf.DType]) -> Function:
+    graph = Graph()
+    arguments = [graph.argument(dtype) for dtype in inputs]
+    return graph.function(arguments, graph.call_python("PyFunc", python, arguments, outputs))
 
 
 def _read_in_python(definition: Definition) -> None:
@@ -136,22 +166,21 @@ def undivided(reason: str) -> Any:
 
 def _gain(program: Program, split: Split, source: Variant, returns: bool) -> float:
     """In seconds a row, from a few rows. It is 0 if they cannot be had without a trace."""
-    gains = []
     nodes = definitions.nodes_within(program.functions[0].definition.node_def)
-    if any(node.op == "PyFuncStateless" for node in nodes) or not (rows := _for_a_look(source)):
+    if any(node.op == "PyFuncStateless" for node in nodes) or not (look := _for_a_look(source)):
         return 0
-    head, types = split.head(split.sent), split.graph.types(split.sent)
-    rows = lineage.make_map(rows[0], head, types)
+    types = split.graph.types(split.sent)
+    sample = lineage.iterator(lineage.make_map(look[0], split.head(split.sent), types), types)
     try:
-        for tensors in itertools.islice(lineage.iterator(rows, types), _SAMPLES):
-            row, begin = [private.view_of(tensor) for tensor in tensors], time.perf_counter()
-            values = program(row)
-            seconds = time.perf_counter() - begin
-            size = len(pickle.dumps(row)) + returns * sum(np.asarray(v).nbytes for v in values)
-            gains.append(seconds - ROW_SECONDS - size * BYTE_SECONDS)
+        rows = [[*map(private.view_of, row)] for row in itertools.islice(sample, _SAMPLES)]
     except tf.errors.OpError:
         return 0
-    return statistics.median_low(gains[1:] or [0])
+    program.attempt(dict(enumerate(rows[:1])))  # which also makes the function
+    begin = time.perf_counter()
+    values = program.attempt(dict(enumerate(rows)))
+    seconds, size = time.perf_counter() - begin, len(pickle.dumps((rows, returns and values)))
+    cost = len(rows) * ROW_SECONDS * (_RETURNING if returns else 1) + size * BYTE_SECONDS
+    return (seconds - cost) / len(rows) if rows and len(values) == len(rows) else 0
 
 
 def _for_a_look(variant: Variant) -> list[Variant]:

@@ -7,7 +7,6 @@ error in its place.
 
 import contextlib
 import itertools
-import pickle
 import re
 import threading
 from collections.abc import Sequence
@@ -166,7 +165,7 @@ class _Dealer:
     def __call__(self, *row: Any) -> list[Any]:
         values = None
         if rank := next(self._ranks):
-            values = self._crew.start(rank, {0: pickle.dumps(row)}, None).result().get(0)
+            values = self._crew.start(rank, {0: row}, None).result().get(0)
         else:
             with self._cores, contextlib.suppress(tf.errors.OpError):
                 values = self._crew.work(row)

@@ -3,9 +3,9 @@
 source ─► draws ─► a ticket for each row ─► shuffle, repeat, batch and the like ─► feed
 """
 
+import collections
 import contextlib
 import itertools
-import pickle
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,8 +17,9 @@ import tensorflow as tf
 from matex_comm.tensorflow.inputs import chains, feeds, lineage, returning
 from matex_comm.tensorflow.inputs.chains import Chain, Reader
 from matex_comm.tensorflow.inputs.crews import Crew
+from matex_comm.tensorflow.inputs.decoding import Rows
 from matex_comm.tensorflow.inputs.definitions import Function, Graph, Node, producer
-from matex_comm.tensorflow.inputs.feeds import Pull, Rows
+from matex_comm.tensorflow.inputs.feeds import Pull
 from matex_comm.tensorflow.inputs.lineage import Stage, Variant
 from matex_comm.tensorflow.inputs.splits import Part, Split
 
@@ -35,7 +36,8 @@ _ORDERS = (
 _BATCHES = ("batch", "parallel_batch")
 # These give the same bits for a row by itself as in a batch, if their other inputs are scalars.
 _BY_ELEMENT = {"Identity", "Cast", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "Const"}
-_TYPES = [tf.int64, tf.string]
+_TYPES = [tf.int64]
+_LONGEST_STAY = 40  # in buffers. A row is still in a shuffle after that with a chance of 4e-18.
 
 
 @dataclass
@@ -46,10 +48,9 @@ class _Desk:
     numbers: Iterator[int] = field(default_factory=itertools.count)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def issue(self, *row: Any) -> list[Any]:
-        ticket = next(self.numbers)
-        self.entered[ticket] = pickled = pickle.dumps(row)
-        return [np.int64(ticket), np.array(pickled, object)]
+    def issue(self, *row: Any) -> np.int64:
+        self.entered[ticket := next(self.numbers)] = row
+        return np.int64(ticket)
 
 
 def opener(dataset: Any) -> feeds.Opener | None:
@@ -75,7 +76,7 @@ def opener(dataset: Any) -> feeds.Opener | None:
         return None
     source = returning.divided(chain.source, chain.maps[0].input_types, reader, options)
     desk, function = chain.once("desk", lambda: _issuer(split))
-    tickets = _in_order(lineage.make_map(source, function, _TYPES, [[], []]), orders)
+    tickets = _in_order(lineage.make_map(source, function, _TYPES, [[]]), orders)
     if not all(seeds.can_be_set for seeds in repeated_seeds(tickets)):
         return None
     types = [dtype.as_numpy_dtype for dtype in split.graph.types(split.outputs)]
@@ -108,9 +109,9 @@ def _issuer(split: Split) -> tuple[_Desk, Function]:
 
 
 def _in_order(variant: Variant, orders: list[Stage]) -> Variant:
-    shapes = [tf.TensorShape([])] * 2
+    shapes = [tf.TensorShape([])]
     for stage in orders:
-        shapes = [tf.TensorShape([None])] * 2 if stage.kind in _BATCHES else shapes
+        shapes = [tf.TensorShape([None])] if stage.kind in _BATCHES else shapes
         if stage.kind == "parallel_batch":  # nothing may run ahead of a fetch
             sizes = {name: stage.arguments[name] for name in ("batch_size", "drop_remainder")}
             variant = lineage.make("batch_dataset_v2", variant, _TYPES, shapes, **sizes)
@@ -161,16 +162,23 @@ class _Pass:
                     seeds.set(state)
 
     def _pulls(self) -> Iterator[Pull]:
+        waiting, buffered = collections.OrderedDict[int, Any](), 0
         for count in itertools.count(1):
-            batch, error = {}, None
+            tickets, error = [], None
             with self._desk.lock:
                 entered = self._desk.entered = {}
                 try:
-                    batch = dict(zip(*(t.numpy().tolist() for t in next(self._iterator, ()))))
+                    tickets = [
+                        t for each in next(self._iterator, ()) for t in each.numpy().tolist()
+                    ]
                 except tf.errors.OpError as caught:
                     error = caught
             if (state := self._state()) != self._states[-1][1]:
                 self._states.append((count, state))
-            yield Pull(entered, batch, error)
-            if not batch:
+            waiting |= entered
+            yield Pull(entered, {ticket: waiting.pop(ticket) for ticket in tickets}, error)
+            if not tickets:
                 return
+            buffered = max(buffered, len(entered))
+            while len(waiting) > _LONGEST_STAY * buffered:  # a stage such as `shard` drops rows
+                waiting.popitem(last=False)

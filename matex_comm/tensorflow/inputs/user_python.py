@@ -68,10 +68,10 @@ def _divided(pool: Any, loader: Any) -> Any:
     except Exception as error:
         log.info(f"{type(loader).__name__} runs on rank 0 alone, as it cannot be sent: {error}.")
         return pool
-    return _Pool(pool, crews.Crew(loader.__getitem__, pickled))
+    return _Pool(pool, crews.Crew(_Batches(loader), pickled))
 
 
-class _Batches:
+class _Batches(decoding.Work):
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -98,7 +98,7 @@ class _Pool:
             here = None if values else self._pool.apply_async(function, args)
             result.set_result(here.get if here else lambda: values[0])
 
-        self._crew.start(rank, {0: pickle.dumps(args[1])}, None).add_done_callback(settle)
+        self._crew.start(rank, {0: args[1]}, None).add_done_callback(settle)
         self._pending = [*(each for each in self._pending if not each.done()), result]
         return result
 
