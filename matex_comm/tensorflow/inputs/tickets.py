@@ -110,6 +110,8 @@ def _issuer(split: Split) -> tuple[_Desk, Function]:
 
 def _in_order(variant: Variant, orders: list[Stage]) -> Variant:
     shapes = [tf.TensorShape([])]
+    # TensorFlow would fuse the map with a batch, into a stage that runs ahead of the fetches.
+    variant = lineage.make("take_dataset", variant, _TYPES, shapes, count=2**62)
     for stage in orders:
         shapes = [tf.TensorShape([None])] if stage.kind in _BATCHES else shapes
         if stage.kind == "parallel_batch":  # nothing may run ahead of a fetch
