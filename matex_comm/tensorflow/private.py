@@ -197,18 +197,6 @@ def op_error(code: int, message: str) -> Exception:
     return tf.compat.v1.errors.exception_type_from_error_code(code)(None, None, message)
 
 
-def run_eagerly(op: str, attrs: dict[str, Any], *arrays: Any) -> list[Any]:
-    """An op of a graph, on arrays. TensorFlow keeps one kernel for each set of attributes."""
-    values = ((name, getattr(value, value.WhichOneof("value"))) for name, value in attrs.items())
-    context, inputs = _eager.context(), [tf.constant(array) for array in arrays]
-    try:
-        flat, count = tuple(x for pair in values for x in pair), len(op_definition(op).output_arg)
-        results = _execute(context._handle, "CPU:0", op, inputs, flat, count)
-    except Exception as error:
-        raise _as_op_error(error) from None
-    return [result.numpy() for result in results]
-
-
 def register_callback(function: Any) -> str:
     """The token by which a PyFunc calls it, for as long as it lives."""
     return _script_ops._py_funcs.insert(function)

@@ -132,8 +132,8 @@ def _whole(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor] |
             library.opens_compiled = False
             graph = reading.read_function(function, library)
             streams.share(graph, record.owner)
-            callbacks = streams.keep_kernels(graph)
-            record.whole = writing.Registered(graph), callbacks
+            kernels = streams.keep_kernels(graph)
+            record.whole = writing.Registered(graph), kernels
     with mirrors.used_alone([arg for arg in args if arg.dtype == tf.resource]):
         return record.whole[0](resident.completed(args)) if record.whole else None
 

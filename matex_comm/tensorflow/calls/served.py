@@ -105,7 +105,7 @@ class Function:
             elif any(not (node and node.op.startswith("Matex")) for node in readers[value]):
                 is_handle = value.dtype == tf.resource
                 (self._own_handles if is_handle else self._read_on_rank_0).append(place)
-        self._callbacks = streams.keep_kernels(plan.graph)
+        self._kernels = streams.keep_kernels(plan.graph)
         self.runnable = plans.Runnable(plan)
         keep_installed(number, self)
 

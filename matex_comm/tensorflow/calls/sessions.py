@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from matex_comm.runtime import log, world
+from matex_comm.runtime.errors import MatexError
 from matex_comm.serving import orders
 from matex_comm.tensorflow import context
 from matex_comm.tensorflow.calls import served, tf1, unseen, worker
@@ -40,7 +41,7 @@ def do_run(
     known = _divided.setdefault(session.graph, {})
     run = None if key in known else tf1.Run(session.graph, targets, fetches, fed)
     if run and not run.is_heavy:
-        known[key] = None
+        known[key] = _left_whole(session.graph, run)
     if known.get(key, True):
         with orders.turn() as turn, context.setting(solo=True):
             if turn and run and key not in known:
@@ -69,12 +70,17 @@ def _divide(turn: orders.Turn, graph: Any, run: tf1.Run) -> _Divided | None:
         divided = _Divided(*run.add(plan.graph), run.draws(copied=True), number, calls_back)
         served.keep_installed(number, divided)
         return divided
-    for other in filter(None, _divided[graph].values()):
-        for name in other.draws & run.draws(copied=False):
-            log.notice(
-                f"'{name}' draws other numbers than alone, as only some of its runs are divided."
-            )
-    return None
+    return _left_whole(graph, run)
+
+
+def _left_whole(graph: Any, run: tf1.Run) -> Any:
+    taken = {name for other in filter(None, _divided[graph].values()) for name in other.draws}
+    for name in taken and taken & run.draws(copied=False):
+        raise MatexError(
+            f"'{name}' would repeat its random numbers, as an earlier run that needs it was "
+            "divided and this one cannot be. Use a stateless op for it, or make the earlier run "
+            "inside `with matex_comm.alone():`."
+        )
 
 
 def as_graph_def(

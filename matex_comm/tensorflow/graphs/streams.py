@@ -3,10 +3,9 @@
 So each copy draws through a state of ours, and one function has one stream, however it is run.
 """
 
-import functools
 import hashlib
 import secrets
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -96,24 +95,50 @@ def _from_table(b: Builder, node: Node, name: str) -> dict[Value, Value]:
     return {node.outputs[0]: drawn}
 
 
-def keep_kernels(top: Graph) -> list[Callable[..., Any]]:
-    """On rank 0: have each other seeded draw run as an eager op, whose kernel TensorFlow keeps for
-    all copies. The caller must hold the result for as long as the graph may run."""
-    callbacks = []
+class _Kernel:
+    """One draw in a session of its own, which runs it on the caller's thread."""
+
+    def __init__(self, node: Node) -> None:
+        self._graph = tf.Graph()
+        self._session: Any = None
+        attrs = {name: value for name, value in node.attrs.items() if not name.startswith("_")}
+        with self._graph.as_default():
+            inputs = [tf.compat.v1.placeholder(value.dtype) for value in node.inputs]
+            self._op = self._graph.create_op(node.op, inputs, attrs=attrs)
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        if self._session is None:
+            options = {"inter_op_parallelism_threads": -1, "device_count": {"GPU": 0}}
+            self._session = tf.compat.v1.Session(
+                "", self._graph, tf.compat.v1.ConfigProto(**options)
+            )
+        return self._session.run(self._op.outputs, dict(zip(self._op.inputs, arrays)))
+
+    def start_over(self) -> None:
+        self._session = None
+
+
+_kernels: "weakref.WeakValueDictionary[str, _Kernel]" = weakref.WeakValueDictionary()  # by stream
+
+
+def keep_kernels(top: Graph) -> list[object]:
+    """On rank 0: have each other seeded draw call the one kernel that all copies share. The caller
+    must hold the result for as long as the graph may run."""
+    kernels: list[object] = []
     for node in [node for node in top.walk() if _STREAM in node.attrs]:
-        callbacks.append(functools.partial(private.run_eagerly, node.op, dict(node.attrs)))
+        name = node.attr(_STREAM)
+        kernels.append(_kernels.get(name) or _kernels.setdefault(name, _Kernel(node)))
         node.op, node.attrs = "PyFunc", {}
-        node.set(
-            token=private.register_callback(callbacks[-1]),
-            Tin=ir.types_of(node.inputs),
-            Tout=ir.types_of(node.outputs),
-        )
-    return list(callbacks)
+        token = private.register_callback(kernels[-1])
+        node.set(token=token, Tin=ir.types_of(node.inputs), Tout=ir.types_of(node.outputs))
+    return kernels
 
 
 def start_over(original: Any, *args: Any) -> None:
     """TensorFlow drops its kernels, as when the script sets a seed."""
     original(*args)
+    for kernel in list(_kernels.values()):
+        kernel.start_over()
     with tf.init_scope(), tf.device("CPU:0"):
         if tf.executing_eagerly():
             table = tf.raw_ops.MutableHashTableV2(shared_name=_SEEDED, **_TYPES)

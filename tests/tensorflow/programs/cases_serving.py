@@ -18,6 +18,7 @@ from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.serving import tasks
+from matex_comm.tensorflow import devices
 from matex_comm.tensorflow.calls import resident, worker
 from matex_comm.tensorflow.graphs import shipping
 
@@ -306,6 +307,30 @@ def a_cluster_of_tf_distribute_is_refused():
         tf.distribute.MultiWorkerMirroredStrategy(resolver)
     except MatexError as error:
         return "This script joins its processes through tf.distribute" in str(error)
+
+
+@case(divided=None)
+def a_strategy_that_would_have_several_gpus_alone_is_refused():
+    try:
+        with mock.patch.object(devices, "hidden", return_value=3):
+            tf.distribute.MirroredStrategy(["CPU:0"])
+    except MatexError as error:
+        return "would use 4 GPUs, but each rank has one" in str(error)
+    return world.current().size == 1
+
+
+@case(says=["A Session.run runs whole"], divided=0.1)
+def a_tf_1_draw_never_repeats_its_numbers():
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        h = tf.constant(data(9, 6)) @ tf.ones([6, 2])
+        noisy = h + tf.random.normal(tf.shape(h + tf.boolean_mask(h, h > -99)[0]), seed=1)
+        first, late = session.run(noisy), tf.random.gamma([], abs(noisy))
+        try:
+            session.run(late)
+        except MatexError as error:
+            return first, "would repeat its random numbers" in str(error)
+    return first, world.current().size == 1
 
 
 @case(says=["as we failed to divide its graph", "Traceback"], divided=0)

@@ -129,7 +129,7 @@ def check_exact(number):
         got = ours.run(x, y, aliased)
         with undivided():
             want = theirs.run(x, y, aliased)
-        assert len(got) == len(want), (lengths, got, want)
+        assert len(got) == len(want), (lengths, ours.moves, ours.failure, theirs.failure)
         for each in zip(got, want):
             np.testing.assert_array_equal(*each, err_msg=f"{lengths} {ours.moves}", strict=True)
         if isinstance(want[0], str) and ours.draws:  # whether a failed call has drawn is open

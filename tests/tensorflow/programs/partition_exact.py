@@ -78,7 +78,7 @@ def as_text(a, b, w):
 def in_python(a, b, w):
     flipped = tf.numpy_function(lambda x: x[::-1].copy(), [a @ w], DTYPE)
     flipped.set_shape([11, WIDTH])  # true of some calls
-    return flipped @ w
+    return tf.compat.v1.placeholder_with_default(flipped @ w, [None, WIDTH])
 
 
 def segments(a, b, w):
@@ -137,8 +137,9 @@ class Graph:
         rng = np.random.default_rng(seed)
         self.weights = [tf.Variable(finite(batch(rng, WIDTH))) for _ in range(2)]
         self.total, self.other = (tf.Variable(tf.zeros([WIDTH, WIDTH], DTYPE)) for _ in range(2))
-        self.moves = [m % len(MOVES) for m in [first, *rng.integers(999, size=3)]]
+        self.moves = [int(m) % len(MOVES) for m in [first, *rng.integers(999, size=3)]]
         self.draws = any(MOVES[move] in DRAWS for move in self.moves)
+        self.failure = ""
         self._choices = rng.integers(99, size=(len(self.moves), 2))
         rows = tf.TensorSpec([None, WIDTH], DTYPE)
         self._function = tf.function(self._step, autograph=False).get_concrete_function(
@@ -162,5 +163,6 @@ class Graph:
         try:
             results = self._function(x, y, self.total if aliased else self.other)
         except tf.errors.OpError as error:
+            self.failure = error.message[-400:]
             return [type(error).__name__, self.total.numpy(), self.other.numpy()]
         return [each.numpy() for each in [*results, self.total, self.other]]
