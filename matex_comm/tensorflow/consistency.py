@@ -52,6 +52,16 @@ def adopt(model: Any) -> None:
     start_alike(model.trainable_weights if world.current().local_batches else model.variables)
 
 
+def adopt_all(models: Iterable[Any]) -> None:
+    """Ranks may call them in different orders, but they built them in the same."""
+
+    def age(model: Any) -> int:
+        return min(map(private.age, variables_among(model.variables)), default=0)
+
+    for model in sorted(models, key=age):
+        adopt(model)
+
+
 def start_alike(sources: Iterable[Any]) -> None:
     """Give the variables that are new to the periodic check rank 0's values."""
     if fresh := watch(sources):

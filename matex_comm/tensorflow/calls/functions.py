@@ -190,8 +190,7 @@ def _plan(
         shipped = served.ship(turn, read, record.name, rows, variables + record.constants)
         plan, run = (shipped[1], served.Function(*shipped)) if shipped else (None, None)
     else:
-        for model in filter(None, (reference() for reference in record.models)):
-            consistency.adopt(model)
+        consistency.adopt_all(filter(None, (reference() for reference in record.models)))
         plan = replicated.plan(read, record.name, rows, args)
         run = plan and replicated.Function(plans.Runnable(plan))
         consistency.start_alike(private.variables_of(trace))

@@ -20,12 +20,6 @@ def fit_with_statistics_and_dropout():
     return fit(around(layers.BatchNormalization(), layers.Dropout(0.3)), data(25, 6), data(25, 2))
 
 
-@case(says=["came to hold different data"])
-def ranks_with_other_data_take_rank_0s():
-    x, y = data(22, 6), data(22, 2)
-    return fit(around(), x + world.current().rank, y)
-
-
 @case
 def variables_listed_in_another_order_on_each_rank():
     model, x = around(layers.Dense(6), layers.Dense(6)), tf.constant(data(9, 6))
@@ -77,6 +71,12 @@ def initial_weights_come_from_rank_0():
     model = around()
     keras.utils.set_random_seed(0)
     return gradients_of(model, data(9, 6), model.trainable_weights), model.get_weights()
+
+
+@case(says=["came to hold different data"])  # last, as each later check would say it again
+def ranks_with_other_data_take_rank_0s():
+    x, y = data(22, 6), data(22, 2)
+    return fit(around(), x + world.current().rank, y)
 
 
 if __name__ == "__main__":

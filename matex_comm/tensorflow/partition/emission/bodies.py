@@ -21,7 +21,7 @@ def _loose(shape: ir.StaticShape, placement: Placement | None) -> tf.TensorShape
 
 def argument(arg: Node, placement: Placement) -> Node:
     value = arg.outputs[0]
-    made = ir.argument(arg.name, value.dtype)
+    made = ir.argument(arg.name, value.dtype.base_dtype)
     if ir.OWN in arg.attrs:
         made.set(**{ir.OWN: True})
     if isinstance(placement, Split):
