@@ -48,9 +48,8 @@ class Reader:
 
 def has_costly_work(variant: Variant) -> bool:
     """That is not divided yet."""
-    stages = [stage for stage in lineage.stages(variant) if stage]
-    is_divided = any(stage.is_divided for stage in stages)
-    return not is_divided and any(splits.is_costly(stage.ops) for stage in stages)
+    is_costly = any(stage and splits.is_costly(stage.ops) for stage in lineage.stages(variant))
+    return is_costly and not lineage.is_divided(variant)
 
 
 class Chain(NamedTuple):

@@ -27,7 +27,7 @@ def for_loop(original: Any, dataset: Any, *rest: Any) -> Any:
 def iterate(original: Any, dataset: Any) -> Any:
     copy = divided(dataset, is_of_keras=False)
     iterator = original(copy)
-    if copy is not dataset and tf.executing_eagerly():
+    if tf.executing_eagerly() and lineage.is_divided(tf.data.experimental.to_variant(copy)):
         _divided.add(iterator)
     return iterator
 

@@ -151,6 +151,10 @@ def stages(variant: Variant) -> Iterator[Stage | None]:
         yield from stages(source)
 
 
+def is_divided(variant: Variant) -> bool:
+    return any(stage and stage.is_divided for stage in stages(variant))
+
+
 class Seeds:
     """The generator from which each pass over a shuffle takes its order.
 

@@ -91,14 +91,15 @@ class _Pool:
         rank, self._dealt = self._dealt % world.current().size, self._dealt + 1
         if not rank:
             return self._pool.apply_async(function, args)
-        result = _Result()
+        share = self._crew.start(rank, {0: args[1]}, None)
+        result = _Result(share)
 
         def settle(task: Future[dict[int, Any]]) -> None:
-            values = task.result()
+            values, result.share = task.result(), None
             here = None if values else self._pool.apply_async(function, args)
             result.set_result(here.get if here else lambda: values[0])
 
-        self._crew.start(rank, {0: args[1]}, None).add_done_callback(settle)
+        share.add_done_callback(settle)
         self._pending = [*(each for each in self._pending if not each.done()), result]
         return result
 
@@ -109,5 +110,11 @@ class _Pool:
 
 
 class _Result(Future[Callable[[], Any]]):
+    def __init__(self, share: Future[Any]) -> None:
+        super().__init__()
+        self.share: Future[Any] | None = share  # until it is done
+
     def get(self) -> Any:
+        if share := self.share:
+            share.result()
         return self.result()()
