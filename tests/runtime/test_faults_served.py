@@ -51,9 +51,15 @@ def test_a_signal_without_a_handler_kills_the_script(job, name):
 
 
 @pytest.mark.parametrize("status", [0, 3])
-def test_a_hard_exit_in_mid_step_keeps_its_status(job, status):
-    result = job("exits_from_a_thread_in_mid_step", status).end()
+def test_a_hard_exit_from_a_thread_keeps_its_status(job, status):
+    result = job("exits_from_a_thread", status, 0.01, ranks=3).end()
     assert (result.returncode, reports(result)) == (status, [])
+
+
+def test_a_hard_exit_does_not_wait_for_a_stuck_step(job):
+    result = job("exits_from_a_thread", 3, 600).end()
+    assert result.returncode in (3, 9)  # MPICH may give the status of a worker that it kills
+    assert reports(result) == []
 
 
 @both_paths

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -79,6 +80,18 @@ time.sleep(30)
 )
 def test_a_fault_ends_the_job(source, env, message, tmp_path):
     assert message in failure(tmp_path, source, env)
+
+
+def test_a_timeline_that_cannot_be_written_stops_the_job_at_its_start(tmp_path):
+    said = failure(tmp_path, "import matex_comm", {"MATEX_TIMELINE": str(tmp_path)})
+    assert f"MATEX_TIMELINE='{tmp_path}' cannot be written: Is a directory" in said
+
+
+def test_a_benchmark_that_cannot_fit_in_memory_is_refused(tmp_path):
+    command = [*TWO, sys.executable, "-m", "matex_comm.cli", "bench", "--largest", 1 << 24]
+    result = run(command, tmp_path, timeout=60, check=False)
+    assert result.returncode != 0
+    assert re.search(r"--largest 16777216 needs \d+ MiB on each rank", result.stderr)
 
 
 def test_a_full_disk_under_the_timeline_fails_the_job(tmp_path):

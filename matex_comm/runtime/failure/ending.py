@@ -24,6 +24,7 @@ from matex_comm.runtime.failure.sentinel import Sentinel
 from matex_comm.runtime.failure.watchdog import Watchdog, grace_seconds
 
 _EXIT_SECONDS, _LEAST_EXIT_SECONDS = 6, 10
+_STEP_SECONDS = 3  # for which `os._exit` waits for a step to end
 _FINALIZE_OPTION = "MPI4PY_RC_FINALIZE"
 
 
@@ -47,6 +48,7 @@ class Ending:
         self._is_served_script = self._world.served and self._world.rank == 0
         self._script: FrameType | None = None  # the outermost frame, once `sys.exit` is called
         self._over = False
+        self._leaving = threading.RLock()  # never released: a second thread waits for the exit
         # Whether the step that another thread may be in ends within so many seconds.
         self.is_free: Callable[[float], bool] = lambda _: True
         self.first_steps: list[Callable[[], None]] = []  # run before the ranks meet for the end
@@ -94,9 +96,8 @@ class Ending:
         original(status)
 
     def _on_hard_exit(self, original: Any, status: int) -> None:
-        if self._is_ours():
-            in_main = threading.current_thread() is threading.main_thread()
-            if self._is_served_script and not (in_main and self.is_free(1)):
+        if self._is_ours() and self._leaving.acquire(timeout=_EXIT_SECONDS):
+            if not self.is_free(_STEP_SECONDS):
                 self._watchdog.abort(status)
             self._watchdog.status, self._script = _describe(status), None
             self._farewell()
@@ -107,14 +108,17 @@ class Ending:
         original(status)
 
     def _at_exit(self) -> None:
-        if self._is_ours():
+        if os.getpid() != self._pid:
+            return
+        self._leaving.acquire()
+        if not self._over:
             if not self.is_free(grace_seconds()):
                 self._watchdog.end_job(
                     "The script has ended, but a daemon thread is stuck inside a step, so the "
                     "workers cannot leave in order. End that thread's call before the script ends."
                 )
             self._farewell()
-        elif os.getpid() == self._pid and self._watchdog.ending.is_set():
+        elif self._watchdog.ending.is_set():
             self._watchdog.stop()
             self._sentinel.quit()
             _exit_within(_EXIT_SECONDS)  # TensorFlow may wait for ever for a thread

@@ -48,9 +48,12 @@ def ends(how):
         say("finally")
 
 
-def exits_from_a_thread_in_mid_step(status):
+def exits_from_a_thread(status, step_seconds):
     threading.Timer(0.5, os._exit, [int(status)]).start()
-    orders.everyone(fault_steps.slow_step, 0, 600)
+    while True:
+        with orders.turn() as turn:  # None once the workers have left
+            if turn:
+                turn.everyone(fault_steps.slow_step, 0, step_seconds)
 
 
 def leaves_a_daemon_thread_training():
