@@ -73,6 +73,7 @@ def test_a_thread_does_not_keep_a_failed_job_alive(job):
     assert "Alarm clock" not in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_rank_0_finishes_a_save_that_came_before_the_exception(job, tmp_path):
     assert "a bad batch" in only_report(job("fails_after_a_save").end())
     assert (tmp_path / "saved").read_text() == "whole"
@@ -118,7 +119,7 @@ def test_a_stuck_rank_is_shown_with_its_stack_and_then_ends_the_job(job, env):
 @pytest.mark.parametrize(
     ("case", "rank"),
     [
-        (["one_fails", "SIGSTOP", "mid-step", 0], 0),
+        slow(["one_fails", "SIGSTOP", "mid-step", 0], 0),
         slow(["one_fails", "SIGSTOP", "exit", 1], 1),
         slow(["stopped_in_a_load"], 1),
     ],

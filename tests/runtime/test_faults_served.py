@@ -56,6 +56,7 @@ def test_a_hard_exit_from_a_thread_keeps_its_status(job, status):
     assert (result.returncode, reports(result)) == (status, [])
 
 
+@pytest.mark.slow
 def test_a_hard_exit_does_not_wait_for_a_stuck_step(job):
     result = job("exits_from_a_thread", 3, 600).end()
     assert result.returncode in (3, 9)  # MPICH may give the status of a worker that it kills
@@ -178,6 +179,7 @@ def test_a_stopped_worker_ends_the_job(job, where):
     assert f"rank 2 on {HOST}: no answer (stopped, or stuck in native code)" in report
 
 
+@pytest.mark.slow
 def test_a_late_worker_is_reported_and_waited_for(job):
     env = {"MATEX_STALL_WARN": "0.5", "MATEX_STALL_ABORT": "0"}
     said = succeeded(job("waits_for_a_late_worker", 2, env=env).end(), "9")

@@ -54,6 +54,7 @@ def exits_from_a_thread(status, step_seconds):
         with orders.turn() as turn:  # None once the workers have left
             if turn:
                 turn.everyone(fault_steps.slow_step, 0, step_seconds)
+        time.sleep(0.01)
 
 
 def leaves_a_daemon_thread_training():
