@@ -33,8 +33,8 @@ def sentences():
 
 def files():
     for n in range(90):
-        tf.io.write_file(f"files/{n}", f"{n}")
-    return tf.data.Dataset.from_tensor_slices([f"files/{n}" for n in range(90)])
+        tf.io.write_file(f"{n}", f"{n}")
+    return texts()
 
 
 PIPELINES = {
