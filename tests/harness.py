@@ -114,7 +114,8 @@ def compare_copies(differences):
         }
         found = turn.everyone(on_workers.differing, mine)
         # A thread may have written one since.
-        differences.extend(m for m in handles if m.is_current and m.number in found)
+        wrong = (handle for m, handle in handles.items() if m.is_current and m.number in found)
+        differences.extend(private.describe_resource(handle)[0] for handle in wrong)
         return results
 
     served.Function.__call__ = call
@@ -147,7 +148,7 @@ def main():
         outcomes[name] = {
             "values": values,
             "error": error,
-            "identical": not differences and all(theirs == bits for theirs in everyones),
+            "unlike": differences[:5] + [r for r, theirs in enumerate(everyones) if theirs != bits],
             "notices": sorted({notice for notice in notices if not _BESIDE.search(notice)}),
             "seconds": time.monotonic() - began,
             **counts,

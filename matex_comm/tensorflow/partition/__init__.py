@@ -14,7 +14,7 @@ from matex_comm.tensorflow.partition import agreement, sourcing, variables
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
 from matex_comm.tensorflow.partition.costs import WIDE, Prices
-from matex_comm.tensorflow.partition.emission import programs
+from matex_comm.tensorflow.partition.emission import preludes, programs
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
 from matex_comm.tensorflow.partition.emission.traffic import Job
 from matex_comm.tensorflow.partition.placements import WHOLE
@@ -54,22 +54,28 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
         sourcing.mark(graph, ranks.sources)
     calls = [node for node in graph.walk() if node.op == reading.PROGRAM]
     inner = [_program(node.bodies.pop(), ranks) for node in calls]
+    plans = [plan for plan, _ in inner]
     for number, node in enumerate(calls):
         node.set(_number=number)
     plan, _ = _divide(graph, graph.args, ranks, identities, may_shard)
     for caller in plan.graph.graphs():
         for node in [node for node in caller.nodes if node.op == reading.PROGRAM]:
-            programs.call(caller, node, inner[node.attr("_number")].graph)
-    signatures, wants_rows = zip(*((each.signature, each.wants_rows) for each in (plan, *inner)))
+            program, prelude = inner[node.attr("_number")]
+            programs.call(caller, node, program.graph)
+            if prelude:
+                preludes.insert(caller, node, prelude)
+    signatures, wants_rows = zip(*((each.signature, each.wants_rows) for each in (plan, *plans)))
     return plan._replace(signature=hash(signatures), wants_rows=any(wants_rows))
 
 
-def _program(graph: Graph, ranks: Ranks) -> Plan:
-    """Its caller brings its data. If it cannot be one program, XLA takes each run of its ops."""
+def _program(graph: Graph, ranks: Ranks) -> tuple[Plan, Graph | None]:
+    """With its prelude. If it cannot be one program, XLA takes each run of its ops."""
     plan, planner = _divide(graph, [], ranks, (), may_shard=False)
-    if programs.has_fixed_sizes(graph, planner) and programs.can_compile(graph, plan.graph):
-        programs.compile_whole(plan.graph)
-    return plan
+    if not (programs.has_fixed_sizes(graph, planner) and programs.can_compile(graph, plan.graph)):
+        return plan, None
+    prelude = preludes.lift(plan.graph)
+    programs.compile_whole(plan.graph)
+    return plan, prelude
 
 
 def _divide(

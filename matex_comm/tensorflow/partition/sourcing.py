@@ -124,6 +124,8 @@ class _Search:
                     self._seeds.append(arg)
                 else:
                     self._join(arg.outputs[0], node.inputs[place])
+                    if node.op == reading.PROGRAM:  # which knows better what rows it needs
+                        self._links[node.inputs[place].node].append(arg)
             for ours, theirs in zip(node.outputs, body.outputs if body in flow.results else ()):
                 self._join(ours, theirs)
             self.survey(body, is_late)
@@ -156,8 +158,11 @@ def _share(graph: Graph, returns_to_rank_0: bool) -> None:
     readers, b, changes = graph.readers(), Builder(graph), dict[Value, Value]()
     shared = [node for node in graph.nodes if not is_own(node)]
 
+    def needs_data(node: Node) -> bool:
+        return not is_own(node) and node.op != reading.PROGRAM
+
     def travels(value: Value) -> bool:
-        needs = (not is_own(node) if node else not returns_to_rank_0 for node in readers[value])
+        needs = (needs_data(node) if node else not returns_to_rank_0 for node in readers[value])
         return value.is_plain and any(needs)
 
     for group in list(_groups(graph)):
@@ -166,7 +171,8 @@ def _share(graph: Graph, returns_to_rank_0: bool) -> None:
             share.traced = [value.traced_shape() for value in values].__getitem__
             changes.update(zip(values, share.outputs))
     for node in shared:
-        node.inputs = [changes.get(value, value) for value in node.inputs]
+        if needs_data(node):
+            node.inputs = [changes.get(value, value) for value in node.inputs]
         for body in node.bodies if _flow(node) else ():
             _share(body, returns_to_rank_0=node.op == LATER)
     if not returns_to_rank_0:

@@ -5,6 +5,7 @@ import contextlib
 import tensorflow as tf
 from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
 
+from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.tensorflow import xla
 
@@ -77,6 +78,19 @@ def collectives_in_a_programs_loops_and_branches():
 
     with one_program():
         return trained(loss_of, [w], (data(7, 6), 3), (data(7, 6), 2))
+
+
+@case
+def a_program_is_sent_only_its_ranks_rows():
+    w, x = tf.Variable(data(600, 2)), data(900, 600)
+    spec = tf.TensorSpec([None, 600])
+    step = tf.function(lambda x: tf.reduce_mean(tf.tanh(x @ w)), [spec], jit_compile=True)
+    with one_program():
+        step(x)
+    before = _core.statistics()["bytes_sent"]
+    result, sent = step(x), _core.statistics()["bytes_sent"] - before
+    assert sent < 1.01 * x.nbytes * (1 - 1 / world.current().size) + 1
+    return result, step(x[:1])
 
 
 @case

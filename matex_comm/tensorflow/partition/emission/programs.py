@@ -12,6 +12,7 @@ from matex_comm import _core
 from matex_comm.tensorflow.graphs import ir, reading
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims
+from matex_comm.tensorflow.partition.emission import preludes
 from matex_comm.tensorflow.partition.planner import Planner
 
 TARGET = "matex_collective"
@@ -31,7 +32,7 @@ def has_fixed_sizes(source: Graph, planner: Planner) -> bool:
     def is_fixed(node: Node) -> bool:
         shapes = (planner.analysis.facts[value].shape for value in node.outputs if value.is_plain)
         new = {s for shape in shapes for dim in shape or () for s in dims.symbols_of(dim or 0)}
-        if all(symbol.value.node is not node for symbol in new):
+        if node.op in preludes.ARRIVALS or all(symbol.value.node is not node for symbol in new):
             return True
         lengths = [planner.analysis.fact(v).value for v in node.inputs if v.dtype.is_integer]
         known = all(each is not None and None not in getattr(each, "flat", ()) for each in lengths)
@@ -45,9 +46,8 @@ def can_compile(source: Graph, graph: Graph) -> bool:
     ours = {node.op for node in graph.walk() if _is_ours(node)}
     conditions = [node.bodies[0] for node in graph.walk() if node.op.endswith("While")]
     draws = any("seed2" in node.attrs for node in source.walk())
-    return (
-        ours <= {_COUNT, *_core.COMPILED_OPS} and not draws and not any(map(_has_ours, conditions))
-    )
+    fits = ours <= {_COUNT, *_core.COMPILED_OPS, *preludes.ARRIVALS} and preludes.can_lift(source)
+    return fits and not draws and not any(map(_has_ours, conditions))
 
 
 def compile_whole(graph: Graph) -> None:
@@ -79,13 +79,16 @@ def _has_ours(graph: Graph) -> bool:
 
 
 def _thread(graph: Graph, tally: Value) -> Value:
-    tokens = {node.inputs[0].node for node in graph.nodes if _is_ours(node)}
+    read = {value.node for node in graph.nodes if not _is_ours(node) for value in node.inputs}
+    tokens = set(filter(ir.is_order_token, graph.nodes)) - read
     nodes, graph.nodes = graph.nodes, []
     b, changes = Builder(graph), dict[Value, Value]()
     started: dict[int, tuple[Value, list[Value]]] = {}
     for node in nodes:
         node.inputs = [changes.get(value, value) for value in node.inputs]
-        node.control = [source for source in node.control if not _is_ours(source)]
+        node.control = [
+            source for source in node.control if not (_is_ours(source) or source in tokens)
+        ]
         if node.op == _COUNT:
             tally = b("AddV2", tally, node.inputs[1])
         elif _is_ours(node):
