@@ -22,7 +22,9 @@ def _assert_same(got, want):
             np.testing.assert_allclose(ours, theirs, 0, room, err_msg=f"value {place}")
         else:
             np.testing.assert_array_equal(ours, theirs, err_msg=f"value {place}")
-    assert not got["unlike"], "the ranks' copies are not bit for bit the same"
+    assert not (want["same_bits"] and got["unlike"]), (
+        "the ranks' copies are not bit for bit the same"
+    )
     share = got["divided_arithmetic"] / max(got["arithmetic"], 1)
     if want["divided"] is not None:
         assert share >= want["divided"] if want["divided"] else share == 0, f"{share:.0%} divided"

@@ -21,7 +21,7 @@ from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.serving import orders
 from matex_comm.tensorflow import partition, private
-from matex_comm.tensorflow.calls import mirrors, served
+from matex_comm.tensorflow.served import caller, mirrors
 from matex_comm.tensorflow.timing import steps
 
 if os.environ.get("TF_USE_LEGACY_KERAS"):
@@ -35,10 +35,17 @@ CASES = {}
 _BESIDE = re.compile("GPU")  # notices about the machine
 
 
-def case(function=None, *, says=(), divided=0.9, rtol=2e-4, keras=None):
+def case(function=None, *, says=(), divided=0.9, rtol=2e-4, keras=None, same_bits=True):
     """`says` has a phrase for each notice that is due, and `divided` is the least share of the
-    arithmetic; with 0, none may be divided. `keras` is the generation that the case needs."""
-    expected = {"says": says, "divided": divided, "rtol": rtol, "keras": keras}
+    arithmetic; with 0, none may be divided. `keras` is the generation that the case needs.
+    `same_bits` is off where TensorFlow's constant folding regroups one rank's products."""
+    expected = {
+        "says": says,
+        "divided": divided,
+        "rtol": rtol,
+        "keras": keras,
+        "same_bits": same_bits,
+    }
     if function is None:
         return lambda function: case(function, **expected)
     function.expected = expected
@@ -102,7 +109,7 @@ def plain(value):
 
 def compare_copies(differences):
     """After each served call, note the variables of which a worker's copy is not rank 0's."""
-    original = served.Function.__call__
+    original = caller.Function.__call__
 
     def call(function, turn, args):
         results = original(function, turn, args)
@@ -118,7 +125,7 @@ def compare_copies(differences):
         differences.extend(private.describe_resource(handle)[0] for handle in wrong)
         return results
 
-    served.Function.__call__ = call
+    caller.Function.__call__ = call
 
 
 def main():

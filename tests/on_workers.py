@@ -25,7 +25,7 @@ def digest(tensor):
 def differing(digests):
     """The numbers of the variables of which some worker's copy lacks this digest."""
     from matex_comm.tensorflow import private
-    from matex_comm.tensorflow.calls import copies
+    from matex_comm.tensorflow.served import copies
 
     def differs(number):
         handle = copies.wholes[number]
@@ -38,7 +38,7 @@ def differing(digests):
 
 def holdings():
     """For each rank: how many graphs, copies and activations it holds, and its resident bytes."""
-    from matex_comm.tensorflow.calls import copies, worker
+    from matex_comm.tensorflow.served import copies, worker
 
     with open("/proc/self/statm") as file:
         resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -44,7 +44,7 @@ class _Stage:
         except MatexError as error:
             _refuse(str(error))
         os.register_at_fork(after_in_child=lambda: world.make_current(world.World()))
-        patching.replace(tasks, "submit", _do_here)
+        tasks.submit = _do_here
         patching.when_imported("tensorflow", self._on_tensorflow)
         patching.when_imported("keras", self._on_keras)
         patching.when_imported("tf_keras", self._on_keras)

@@ -216,11 +216,6 @@ def statistics():
     return counters
 
 
-def position():
-    """How many lockstep collectives this rank has entered."""
-    return counters.collectives
-
-
 def rounds():
     """How many sets of gradients have been reduced."""
     return counters.rounds

@@ -53,7 +53,9 @@ def take_share(everyone: Any, host: Any, launch: launcher.Launch, runs_script: b
     threads = _asked(_INTRA_OP) or count
     fits = share and max(threads, _asked(_OPEN_MP)) <= count
     cores = set(share if fits else masks[host.rank])
-    variables = {_INTRA_OP: str(threads), "TF_NUM_INTEROP_THREADS": str(count)}
+    # A `tf.py_function` keeps one of these, and needs another for a `tf.function` that it calls.
+    between_ops = max(count, 2) if runs_script else count
+    variables = {_INTRA_OP: str(threads), "TF_NUM_INTEROP_THREADS": str(between_ops)}
     # NumPy's BLAS may have sized its pool already, for the cores that the launcher gave.
     pools = ThreadpoolController().lib_controllers
     if runs_script:

@@ -1,4 +1,4 @@
-"""Patches on other packages, applied after their import and undone together."""
+"""Patches on other packages, applied after their import."""
 
 import functools
 import sys
@@ -9,20 +9,11 @@ from typing import Any
 import wrapt
 
 Function = Callable[..., Any]
-_INHERITED = object()
-_applied: list[tuple[Any, str, Any]] = []
-_undone = False
-
-
-def replace(owner: Any, name: str, value: Any) -> None:
-    """Set an attribute of a module or class, remembering the old value."""
-    _applied.append((owner, name, vars(owner).get(name, _INHERITED)))
-    setattr(owner, name, value)
 
 
 def wrap(owner: Any, name: str, wrapper: Function) -> None:
     """Send calls of `owner.name(...)` to `wrapper(original, ...)`."""
-    replace(owner, name, _wrapped(getattr(owner, name), wrapper))
+    setattr(owner, name, _wrapped(getattr(owner, name), wrapper))
 
 
 def wrap_everywhere(original: Function, wrapper: Function, packages: tuple[str, ...]) -> None:
@@ -32,7 +23,7 @@ def wrap_everywhere(original: Function, wrapper: Function, packages: tuple[str, 
         if module_name.partition(".")[0] in packages and isinstance(module, ModuleType):
             for name, value in list(vars(module).items()):
                 if value is original:
-                    replace(module, name, patched)
+                    setattr(module, name, patched)
 
 
 def _wrapped(original: Function, wrapper: Function) -> Function:
@@ -51,7 +42,7 @@ def as_written(function: Function) -> Function:
 
 def when_imported(name: str, callback: Callable[[Any], None]) -> None:
     """Call `callback(module)` once the module has been imported, which may be now."""
-    wrapt.register_post_import_hook(lambda module: None if _undone else callback(module), name)
+    wrapt.register_post_import_hook(callback, name)
 
 
 def before_import(name: str, callback: Callable[[], None]) -> None:
@@ -59,20 +50,8 @@ def before_import(name: str, callback: Callable[[], None]) -> None:
 
     class Finder:
         def find_spec(self, wanted: str, path: object = None, target: object = None) -> None:
-            if wanted == name and waiting and not _undone:
+            if wanted == name and waiting:
                 waiting.pop()()
 
     waiting = [callback]
     callback() if name in sys.modules else sys.meta_path.insert(0, Finder())
-
-
-def undo_all() -> None:
-    """Put every original back, and apply none of the patches that still wait for an import."""
-    global _undone
-    _undone = True
-    while _applied:
-        owner, name, original = _applied.pop()
-        if original is _INHERITED:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)

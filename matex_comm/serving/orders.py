@@ -60,6 +60,7 @@ class Turn:
 @dataclass
 class _Desk:
     lock: threading.Lock = field(default_factory=threading.Lock)
+    next_in_line: threading.RLock = field(default_factory=threading.RLock)
     turn: Turn | None = None
     waiting: collections.deque[Order] = field(default_factory=collections.deque)
     last_order: float = 0
@@ -91,8 +92,9 @@ def _acquire() -> bool:
         holder = _desk.turn
         if holder and (holder.calls_back or holder.thread == threading.get_ident()):
             break
-        if _desk.lock.acquire(timeout=0.01):
-            return True
+        with _desk.next_in_line:  # or a loop of steps would take the lock again and again
+            if _desk.lock.acquire(timeout=0.01):
+                return True
     return False
 
 

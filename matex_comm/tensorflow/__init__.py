@@ -22,7 +22,7 @@ def install_keras(module: Any) -> None:
 def finish() -> None:
     """At the script's end, while the workers are still there. It leaves every variable whole."""
     from matex_comm.tensorflow import arithmetic, consistency
-    from matex_comm.tensorflow.calls import mirrors
+    from matex_comm.tensorflow.served import mirrors
     from matex_comm.tensorflow.timing import steps
 
     steps.stop()

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from matex_comm.runtime import patching, world
 from matex_comm.tensorflow import consistency, context, devices, fitting, ops, private, strategies
-from matex_comm.tensorflow.calls import functions, mirrors, pairs, sessions, unseen
+from matex_comm.tensorflow.calls import functions, pairs
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.eager import tracing
 from matex_comm.tensorflow.gradients import ordering
@@ -28,6 +28,8 @@ from matex_comm.tensorflow.inputs import (
 from matex_comm.tensorflow.local import batches, draws, tapes
 from matex_comm.tensorflow.local import fit as local_fit
 from matex_comm.tensorflow.local import sessions as local_sessions
+from matex_comm.tensorflow.served import mirrors
+from matex_comm.tensorflow.sessions import runs, unseen
 from matex_comm.tensorflow.timing import recording, steps
 
 Row = tuple[Any, str, Callable[..., Any]]
@@ -47,7 +49,7 @@ def _with_the_script() -> list[Row]:
         (private.Context, "call_function", functions.call_function),
         (private.FirstOrderFunctions, "forward", pairs.forward),
         (private.FirstOrderFunctions, "_wrap_backward_function", pairs.wrap_backward),
-        (private.Session, "_do_run", steps.of_session(sessions.do_run)),
+        (private.Session, "_do_run", steps.of_session(runs.do_run)),
         # What asks for a concrete function exports it or runs it in tf.data: no place for our ops.
         (private.Function, "get_concrete_function", context.run_solo),
         (private.SymbolicTensor, "set_shape", claims.set_shape),
@@ -64,7 +66,7 @@ def _served() -> list[Row]:
         (private.pywrap, "TFE_ContextClearCaches", streams.start_over),
         (private.SeveralWorkers, "_initialize_multi_worker", strategies.refuse_cluster),
         (tf.config, "experimental_connect_to_cluster", strategies.refuse_cluster),
-        (tf.Graph, "_as_graph_def", sessions.as_graph_def),
+        (tf.Graph, "_as_graph_def", runs.as_graph_def),
         (tf.Graph, "new_operations", unseen.new_operations),
         (private.SymbolicTensor, "consumers", unseen.readers_of),
         (tf.GradientTape, "gradient", steps.of_tape(_pass_on)),
@@ -94,8 +96,8 @@ def _per_rank() -> list[Row]:
 
 
 def _keras(keras: private.Keras) -> list[Row]:
-    def knowing(wrapper: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-        return functools.partial(wrapper, keras, *args)
+    def knowing(wrapper: Any) -> Any:
+        return functools.partial(wrapper, keras)
 
     callbacks = keras.CallbackList
     rows: list[Row] = [
@@ -106,7 +108,8 @@ def _keras(keras: private.Keras) -> list[Row]:
     ]
     if world.current().served:
         return rows + _keras_inputs(keras)
-    per_rank: list[Row] = [
+    return [
+        *rows,
         (callbacks, "on_train_batch_end", fitting.after_batch),
         (callbacks, "on_epoch_end", fitting.after_epoch),
         (callbacks, "on_epoch_begin", fitting.then_check),
@@ -117,7 +120,6 @@ def _keras(keras: private.Keras) -> list[Row]:
         (keras.Model, "make_train_function", knowing(local_fit.make_train_function)),
         (keras.Model, keras.epoch_logs, local_fit.logs_of_all_ranks),
     ]
-    return rows + per_rank
 
 
 def _keras_inputs(keras: private.Keras) -> list[Row]:
@@ -148,7 +150,7 @@ def install() -> None:
     private.for_loops[dataset] = functools.partial(iterators.for_loop, private.for_loops[dataset])
     if job.served:
         waiting = functools.partial(unseen.readers_of, private.control_outputs)
-        patching.replace(tf.Operation, "_control_outputs", property(waiting))
+        tf.Operation._control_outputs = property(waiting)
     else:
         for function in (gradients.gradients, gradients.gradients_v2):
             patching.wrap_everywhere(function, tapes.graph_gradients, ("tensorflow",))

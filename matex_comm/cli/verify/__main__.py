@@ -19,7 +19,7 @@ from matex_comm.runtime import patching, reports
 
 def _seed_numpy(module: Any) -> None:
     module.seed(0)
-    patching.replace(module.bit_generator, "randbits", random.Random(0).getrandbits)
+    module.bit_generator.randbits = random.Random(0).getrandbits
 
 
 def _watch_frameworks(recorder: Recorder) -> None:

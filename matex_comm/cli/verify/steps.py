@@ -16,9 +16,9 @@ from matex_comm.cli.verify.follower import Reading
 from matex_comm.cli.verify.recorder import Call, Recorder
 from matex_comm.runtime import patching
 from matex_comm.tensorflow import arithmetic, consistency, private
-from matex_comm.tensorflow.calls import tf1
 from matex_comm.tensorflow.graphs import reading
 from matex_comm.tensorflow.partition import rules
+from matex_comm.tensorflow.sessions import tf1
 
 Tensor = Any
 _GRAPH_VARIABLES = (tf.compat.v1.GraphKeys.GLOBAL_VARIABLES, tf.compat.v1.GraphKeys.LOCAL_VARIABLES)

@@ -15,12 +15,13 @@ from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.serving import orders
 from matex_comm.tensorflow import consistency, context, private, xla
-from matex_comm.tensorflow.calls import errors, mirrors, pairs, plans, replicated, resident, served
+from matex_comm.tensorflow.calls import errors, pairs, plans, replicated
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.graphs import claims, ir, reading, streams, writing
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition import rules
 from matex_comm.tensorflow.private import Tensor
+from matex_comm.tensorflow.served import caller, mirrors, resident
 
 _WHAT = "the first run of a graph"
 _owners = itertools.count()
@@ -163,7 +164,7 @@ def _plan(
 ) -> _Plan | None:
     library, trace = reading.Library([function]), private.trace_of(function)
     program = not record.pair and library.compiled_around(rules.HEAVY)
-    if program and (served.has_programs(turn) if turn else xla.transport()):
+    if program and (caller.has_programs(turn) if turn else xla.transport()):
         library.program = program
     rows = rows or _rank_0s(_open_rows(trace, args)) or None
 
@@ -187,8 +188,8 @@ def _plan(
         variables = [p for p, first in zip(record.handles, firsts) if p == first]
         if not all(private.is_initialized(args[place]) for place in variables):
             return None
-        shipped = served.ship(turn, read, record.name, rows, variables + record.constants)
-        plan, run = (shipped[1], served.Function(*shipped)) if shipped else (None, None)
+        shipped = caller.ship(turn, read, record.name, rows, variables + record.constants)
+        plan, run = (shipped[1], caller.Function(*shipped)) if shipped else (None, None)
     else:
         consistency.adopt_all(filter(None, (reference() for reference in record.models)))
         plan = replicated.plan(read, record.name, rows, args)

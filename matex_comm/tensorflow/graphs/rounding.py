@@ -36,6 +36,18 @@ def in_one_order(b: Builder, node: Node, terms: list[Value]) -> Value:
     return total
 
 
+def keep_order_within(node: Node) -> None:
+    """The same for the bodies of a loop or a branch that every rank runs whole."""
+
+    def rewrite(b: Builder, node: Node, _: lowering.Readers) -> dict[Value, Value]:
+        return {node.outputs[0]: in_one_order(b, node, node.inputs)}
+
+    for graph in (graph for body in node.bodies for graph in body.graphs()):
+        lowering.apply(
+            graph, lambda op: rewrite if is_a_sum(op) and _REGROUPED not in op.attrs else None
+        )
+
+
 def restate_scatters(top: Graph) -> None:
     """Additions into a variable, in terms of the unsteady ops."""
     for graph in top.graphs():

@@ -14,9 +14,9 @@ import tensorflow as tf
 from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.serving import tasks
-from matex_comm.tensorflow.calls.worker import Configuration
 from matex_comm.tensorflow.inputs import decoding
 from matex_comm.tensorflow.inputs.decoding import Reply, Rows, Work
+from matex_comm.tensorflow.served.worker import Configuration
 
 numbers = itertools.count()
 

@@ -15,9 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from matex_comm.runtime import world
-from matex_comm.tensorflow.calls import resident
 from matex_comm.tensorflow.inputs import crews, decoding
 from matex_comm.tensorflow.inputs.decoding import Rows
+from matex_comm.tensorflow.served import resident
 
 T = TypeVar("T")
 _BUFFERS_AHEAD = 4  # 2% of a shuffle's rows stay in it longer, and are computed twice

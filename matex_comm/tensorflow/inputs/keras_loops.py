@@ -10,8 +10,8 @@ import tensorflow as tf
 from matex_comm.runtime import world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.tensorflow import context, private
-from matex_comm.tensorflow.calls import resident
 from matex_comm.tensorflow.inputs import chains, image_loaders, iterators, lineage, tickets
+from matex_comm.tensorflow.served import resident
 from matex_comm.tensorflow.timing import steps
 
 FUNCTIONS = {"fit": "train_function", "evaluate": "test_function", "predict": "predict_function"}

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from matex_comm.forecast.costs import OPTIMIZER, Cost, Kind, Place
-from matex_comm.tensorflow.calls import unseen
 from matex_comm.tensorflow.graphs import updates
+from matex_comm.tensorflow.sessions import unseen
 from matex_comm.tensorflow.timing import places, steps
 from matex_comm.tensorflow.timing.recording import Event, Recording
 from matex_comm.tensorflow.timing.steps import Call

@@ -16,7 +16,8 @@ from matex_comm.forecast.costs import Cost, Kind, totals
 from matex_comm.forecast.model import Cluster, Event, Rehearsal
 from matex_comm.runtime import reports, world
 from matex_comm.runtime.errors import MatexError
-from matex_comm.tensorflow.calls import functions, sessions
+from matex_comm.tensorflow.calls import functions
+from matex_comm.tensorflow.sessions import runs
 from matex_comm.tensorflow.timing import profile, steps
 
 _WINDOW_SECONDS = 2.0  # after which fewer steps will do
@@ -84,7 +85,7 @@ def _usual(moments: list[float]) -> list[float]:
 
 def _start_afresh() -> None:
     functions.forget_plans()
-    sessions.forget_plans()
+    runs.forget_plans()
     watch = steps.current()
     watch.trains.clear()
     watch.anchor = None

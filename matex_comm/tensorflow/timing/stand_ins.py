@@ -4,6 +4,7 @@ The core, connected to itself alone, runs every collective and records its size.
 get the shapes and the magnitudes of all ranks' together. Their values mean nothing.
 """
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -13,11 +14,11 @@ import tensorflow as tf
 from matex_comm.runtime import patching, world
 from matex_comm.serving import tasks
 from matex_comm.tensorflow import partition, private, xla
-from matex_comm.tensorflow.calls import copies
 from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.inputs import crews, image_loaders, iterators, tickets
 from matex_comm.tensorflow.partition import sourcing
+from matex_comm.tensorflow.served import copies
 from matex_comm.tensorflow.timing import steps
 
 # For each variable that is in shards, by its mirror's number: all its rows, and the job's ranks.
@@ -26,17 +27,18 @@ _cuts: dict[int, tuple[int, int]] = {}
 
 def install() -> None:
     patching.wrap(partition, "partition", _partition)
-    patching.replace(xla, "transport", lambda: None)  # no stand-in fits inside an XLA program
+    # No stand-in fits inside an XLA program.
+    xla.transport = functools.cache(lambda: None)
     patching.wrap(copies, "load_shard", _load_shard)
     patching.wrap(tasks, "submit", _submit)
     # This process loads all the input, and the forecast divides what the ranks would.
-    patching.replace(crews, "submit", _declined)
+    crews.submit = _declined
     patching.wrap(iterators, "divided", _serial_dataset)
     patching.wrap(tickets, "opener", _only_noted)
     patching.wrap(image_loaders, "can_divide", _only_noted)
 
 
-def _declined(*_: Any) -> Future[Any]:
+def _declined(rank: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
     """Rank 0 loads what a worker has not."""
     steps.note_divided_input()
     return _done(None)

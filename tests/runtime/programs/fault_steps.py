@@ -85,7 +85,7 @@ def place():
 def vital_signs(weights):
     """Of every rank. In a served job, the weights are those of which the workers have copies."""
     from matex_comm.tensorflow import private
-    from matex_comm.tensorflow.calls import copies
+    from matex_comm.tensorflow.served import copies
 
     if weights is None:
         handles = [each for each in copies.wholes.values() if each.dtype == "resource"]

@@ -18,8 +18,8 @@ from harness import KERAS_3, around, case, data, fit, keras, layers, main
 
 from matex_comm.runtime import world
 from matex_comm.serving import tasks
-from matex_comm.tensorflow.calls import resident
 from matex_comm.tensorflow.inputs import crews, decoding, programs
+from matex_comm.tensorflow.served import resident
 
 Dataset, AUTOTUNE = tf.data.Dataset, tf.data.AUTOTUNE
 WORKERS = range(1, world.current().size)

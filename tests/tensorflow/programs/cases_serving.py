@@ -19,8 +19,8 @@ from matex_comm.runtime import world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.serving import tasks
 from matex_comm.tensorflow import devices
-from matex_comm.tensorflow.calls import resident, worker
 from matex_comm.tensorflow.graphs import shipping
+from matex_comm.tensorflow.served import resident, worker
 
 
 def stepper(front=lambda x: x, back=lambda loss: None):

@@ -14,7 +14,7 @@ from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.serving import tasks
 from matex_comm.tensorflow import consistency
-from matex_comm.tensorflow.calls import mirrors
+from matex_comm.tensorflow.served import mirrors
 
 optimizers = keras.optimizers
 ROWS, COLUMNS = 523, 530

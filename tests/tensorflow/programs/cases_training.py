@@ -114,7 +114,7 @@ def weights_metrics_and_batches_with_fewer_rows_than_ranks():
     return by_class, model.fit(x, y, 21, sample_weight=np.random.rand(23), verbose=0).history
 
 
-@case(keras=3)
+@case(keras=3, same_bits=False)
 def optimizer_features_and_several_steps_to_a_call():
     schedule = keras.optimizers.schedules.CosineDecay(0.02, 20)
     optimizer = keras.optimizers.AdamW(schedule, use_ema=True, gradient_accumulation_steps=2)

@@ -105,7 +105,7 @@ def one_row():
 DAWDLE = """
 import time
 from matex_comm.runtime import world
-from matex_comm.tensorflow.calls import worker
+from matex_comm.tensorflow.served import worker
 
 def slowly(*args, forward=worker.forward):
     time.sleep(0.5)

@@ -211,6 +211,8 @@ class Emitter:
                 outputs = rule.write(site) if rule.write else site.copy()
             ends = list({value.node: None for value in outputs})
         else:
+            if not sourcing.is_own(node):
+                rounding.keep_order_within(node)
             made = self._b.copy(node, inputs)
             outputs, ends = made.outputs, [made]
         if self._job.on_gpu and not step and node not in self._analysis.held:

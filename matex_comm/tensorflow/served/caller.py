@@ -13,18 +13,20 @@ import tensorflow as tf
 from matex_comm.runtime import world
 from matex_comm.serving import orders
 from matex_comm.tensorflow import partition, private, xla
-from matex_comm.tensorflow.calls import copies, mirrors, plans, resident, worker
-from matex_comm.tensorflow.calls.mirrors import Mirror
+from matex_comm.tensorflow.calls import plans
 from matex_comm.tensorflow.graphs import ir, shipping, streams
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition import sourcing
 from matex_comm.tensorflow.private import Tensor
+from matex_comm.tensorflow.served import copies, mirrors, resident, worker
+from matex_comm.tensorflow.served.mirrors import Mirror
 
 T = TypeVar("T")
 Wholes = list[tuple[Mirror, Tensor]]  # each with its handle, or its constant
 _SELF_CONTAINED = ("Assert", "Random", "LookupTable", "MutableHashTable", "Print", "ReadVariable")
 _numbers = itertools.count()
-# Ranks on unlike CPUs may round apart, so now and then the workers take rank 0's weights again.
+# Ranks may round apart, on unlike CPUs or where TensorFlow folds their constants differently. So
+# now and then the workers take rank 0's weights again.
 _FEWEST_CALLS, _SHARE_OF_TIME = 256, 0.002
 
 

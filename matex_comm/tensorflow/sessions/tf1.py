@@ -11,10 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from matex_comm.tensorflow import private
-from matex_comm.tensorflow.calls import unseen
 from matex_comm.tensorflow.graphs import ir, reading, streams, writing
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition import rules
+from matex_comm.tensorflow.sessions import unseen
 
 _SOURCES = re.compile("Placeholder.*|Variable(V2)?|VarHandleOp")
 _READS = ("ReadVariableOp", "ResourceGather")

@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from matex_comm.serving import workers
 from matex_comm.tensorflow import private
-from matex_comm.tensorflow.calls import copies, plans, resident
+from matex_comm.tensorflow.calls import plans
 from matex_comm.tensorflow.graphs import ir, shipping
 from matex_comm.tensorflow.partition import sourcing
 from matex_comm.tensorflow.private import Tensor
+from matex_comm.tensorflow.served import copies, resident
 
 _config, _determinism = tf.config, private.determinism
 # What the script may have changed of how TensorFlow computes: how to get each, and to set it.

@@ -14,8 +14,9 @@ from matex_comm.runtime import log, world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.serving import orders
 from matex_comm.tensorflow import context
-from matex_comm.tensorflow.calls import served, tf1, unseen, worker
 from matex_comm.tensorflow.graphs import writing
+from matex_comm.tensorflow.served import caller, worker
+from matex_comm.tensorflow.sessions import tf1, unseen
 
 
 @dataclass(eq=False)
@@ -64,11 +65,11 @@ def _divide(turn: orders.Turn, graph: Any, run: tf1.Run) -> _Divided | None:
         obstacle = tf1.Run(graph, graph.get_operations(), [], {}).obstacle()
     if obstacle:
         log.notice(f"A Session.run runs whole, as its graph has {obstacle}.")
-    elif shipped := served.ship(turn, run.read, "A Session.run"):
+    elif shipped := caller.ship(turn, run.read, "A Session.run"):
         number, plan = shipped
-        calls_back = served.calls_back(plan.graph) or run.may_wait()
+        calls_back = caller.calls_back(plan.graph) or run.may_wait()
         divided = _Divided(*run.add(plan.graph), run.draws(copied=True), number, calls_back)
-        served.keep_installed(number, divided)
+        caller.keep_installed(number, divided)
         return divided
     return _left_whole(graph, run)
 

@@ -23,9 +23,9 @@ import tensorflow as tf
 from matex_comm.runtime import settings, world
 from matex_comm.serving import interrupts, orders, tasks
 from matex_comm.tensorflow import private
-from matex_comm.tensorflow.calls import copies
 from matex_comm.tensorflow.graphs import ir, writing
 from matex_comm.tensorflow.private import Tensor
+from matex_comm.tensorflow.served import copies
 
 _ATTRIBUTE = "_matex_mirror"
 _numbers = itertools.count()

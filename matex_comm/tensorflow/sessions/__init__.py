@@ -1,0 +1,1 @@
+"""Divides what a TF 1 session runs."""
