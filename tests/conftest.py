@@ -3,12 +3,16 @@
 import functools
 import importlib.util
 import pickle
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from launch import finish, launcher, start
+
+# A shell starts a background job with Ctrl-C ignored, and the tests' scripts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _assert_same(got, want):

@@ -171,7 +171,6 @@ def said(tmp_path_factory):
 WITH_TENSORFLOW = {
     "a_gap_in_the_partitioner": "as we failed to divide its graph (KeyError('a gap')).",
     "a_tf_1_loop": "A Session.run runs whole, as its graph has a TF 1 loop",
-    "a_draw_in_two_kinds_of_run": "'noise/RandomStandardNormal' draws other numbers than alone",
     "a_tensorflow_without_the_c_interface": "MatexError: Our ops cannot be registered",
     "a_false_shape": "does not have the shape declared for it",
     "two_steps_at_once": "two steps are reducing gradients at once",

@@ -6,7 +6,9 @@ from typing import Any
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.graphs import writing
 
-_FUNCTION = re.compile(rf"{{{{function_node {writing.PREFIX}[^}}]*}}}} ?")
+_FUNCTION = re.compile(
+    rf"{{{{function_node {writing.PREFIX}[^}}]*}}}} ?|(?<=\[Op:){writing.PREFIX}\d+_"
+)
 _NODE = re.compile(r"{{node ([^}]*)}}")
 
 

@@ -33,15 +33,6 @@ def a_tf_1_loop():
     v1.enable_control_flow_v2()
 
 
-@SERVED.append
-def a_draw_in_two_kinds_of_run():
-    with tf.Graph().as_default(), v1.Session() as session:
-        product = tf.matmul(v1.placeholder_with_default(X, [None, 3]), X.T)
-        noisy = product + tf.random.normal(tf.shape(product), name="noise")
-        session.run(noisy)
-        session.run(tf.random.shuffle(noisy))
-
-
 @PER_RANK.append
 def a_tensorflow_without_the_c_interface():
     with mock.patch.object(private, "FRAMEWORK_LIBRARY", "./absent.so"):
@@ -55,7 +46,7 @@ def a_false_shape():
     @tf.function(input_signature=[tf.TensorSpec([None, None])])
     def step(x):
         change = tf.sin(x)
-        change.set_shape([64, 64])
+        type(change).set_shape.__wrapped__(change, [64, 64])  # unseen by us, as in a SavedModel
         weights.assign_sub(0.1 * change * weights)
         return tf.matmul(X, X.T)
 

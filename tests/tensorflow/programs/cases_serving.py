@@ -323,8 +323,8 @@ def a_strategy_that_would_have_several_gpus_alone_is_refused():
 def a_tf_1_draw_never_repeats_its_numbers():
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
-        h = tf.constant(data(9, 6)) @ tf.ones([6, 2])
-        noisy = h + tf.random.normal(tf.shape(h + tf.boolean_mask(h, h > -99)[0]), seed=1)
+        h = v1.placeholder_with_default(data(9, 6), [None, 6]) @ tf.ones([6, 2])
+        noisy = h + tf.random.normal(tf.shape(h), seed=1)
         first, late = session.run(noisy), tf.random.gamma([], abs(noisy))
         try:
             session.run(late)
@@ -385,11 +385,11 @@ def a_small_tensor_that_is_kept_holds_no_other_memory():
     for _ in range(4):
         step()
     before, kept = memory(), []
-    for _ in range(40):
+    for _ in range(80):
         step()
         kept.append(tf.identity(small))
     grown = [after[1] - earlier[1] for after, earlier in zip(memory(), before)]
-    assert max(grown) < 40 * 4e6 / 2 or world.current().size == 1, grown
+    assert max(grown) < 80 * 4e6 / 2 or world.current().size == 1, grown
     return kept[::13]
 
 

@@ -138,7 +138,10 @@ def every_way_to_read_or_write_finds_the_whole():
 @case(divided=0.6, rtol=1e-3)
 def a_dataset_or_an_alias_from_before_the_first_step_stays_current():
     kernel, velocity, step = trainer()
-    rows = iter(tf.data.Dataset.range(4).map(lambda i: kernel[ROWS - 1 - i] + kernel[i]))
+    dataset = tf.data.Dataset.range(4).map(lambda i: kernel[ROWS - 1 - i] + kernel[i])
+    on_demand = tf.data.Options()
+    on_demand.autotune.enabled = False  # or TensorFlow reads ahead, in a race with the step
+    rows = iter(dataset.with_options(on_demand))
     alias = tf.identity(velocity.handle)
     return [
         (step(), next(rows), tf.raw_ops.ReadVariableOp(resource=alias, dtype=tf.float32))

@@ -65,7 +65,7 @@ def positional(name):
 def kind_for(name):
     if name.startswith("Logical") or name in ("All", "Any"):
         return "bool"
-    if name.startswith("Bitwise") or name in ("Invert", "TruncateDiv"):
+    if name.startswith("Bitwise") or name in ("Invert", "TruncateDiv", "Mean"):
         return "int32"
     return "complex64" if name in ("Angle", "ComplexAbs", "Conj", "Imag", "Real") else "float32"
 
