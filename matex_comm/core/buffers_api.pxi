@@ -11,6 +11,7 @@ cdef class Allreduce:
     cdef Bucket* bucket
     cdef Py_buffer* views
     cdef int held
+    cdef int64_t number
     cdef bint finished
 
     def __cinit__(self, int slot, list arrays, int dtype, double scale):
@@ -30,10 +31,12 @@ cdef class Allreduce:
             for i in range(self.held):
                 add_member(self.bucket, <char*>self.views[i].buf, self.views[i].len, NULL)
             start_bucket(self.bucket)
+        self.number = self.bucket.number
 
     def __dealloc__(self):
         cdef int i
-        if self.bucket != NULL and not self.finished:
+        # After a failed step the slot may hold a later bucket, which the others have not started.
+        if self.bucket != NULL and not self.finished and self.bucket.number == self.number:
             with nogil:
                 finish_bucket(self.bucket, "an abandoned allreduce")
         for i in range(self.held):

@@ -21,6 +21,10 @@ def test_a_failure_at_any_point_on_any_ranks_is_raised_and_the_next_order_is_rig
     assert outcomes["aborts"] == {"tried": 150, "wrong": []}
 
 
+def test_a_failed_steps_bucket_does_not_wait_for_a_later_one_in_its_slot(outcomes):
+    assert outcomes["dropped"] == ["ValueError: a", "ValueError: b"]
+
+
 def test_an_exception_that_cannot_be_pickled_arrives_as_text(outcomes):
     assert "On rank 2" in outcomes["odd error"] and "stubborn" in outcomes["odd error"]
 

@@ -49,6 +49,10 @@ with ThreadPoolExecutor(4) as threads, multiprocessing.get_context("fork").Pool(
     results = {
         "later": orders.everyone(work.note, "second"),
         "aborts": aborts(),
+        "dropped": [
+            outcome(orders.everyone, work.drop_a_failed_steps_bucket_within_a_later_step, message)
+            for message in "ab"
+        ],
         "odd error": outcome(orders.everyone, work.fail_oddly),
         "large order": orders.everyone(work.everyones, bytes(3_000_000)),
         "tasks": some_tasks(),

@@ -37,6 +37,14 @@ def forget():
     _in_flight.clear()
 
 
+def drop_a_failed_steps_bucket_within_a_later_step(message):
+    earlier = _in_flight.pop() if _in_flight else None
+    if world.current().rank == 1:
+        _in_flight.append(_core.Allreduce(0, [np.ones(4, "f")], _core.TYPES["float32"], 1))
+    del earlier
+    raise ValueError(message)
+
+
 def fail_oddly():
     class Stubborn(Exception):
         pass
