@@ -8,6 +8,7 @@ from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
 from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.tensorflow import xla
+from matex_comm.tensorflow.graphs import ir
 
 COMPILED = {"jit_compile": True}
 HAS_THE_INTERFACE = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 19)
@@ -26,6 +27,8 @@ def one_program(expected=True):
             left = {node.op for node in outside if "_XlaCompile" in node.attrs}
             left |= {node.op for node in outside} & {"MatexSum", "MatexGather", "MatexStart"}
             assert (bool(programs) and not left) == expected, left
+            checked = (n for body in programs for n in body.nodes if n.op == "EnsureShape")
+            assert not [node for node in checked if node.inputs[0].node.op == ir.ARGUMENT]
 
 
 def trained(loss_of, weights, *batches):

@@ -36,6 +36,10 @@ def lift(program: Graph) -> Graph:
             [taken] = program.args[-1].outputs
             changes[value] = _like(inside, taken, value.dtype) if is_hollow else taken
         node.op, node.inputs, node.attrs, node.stateful = "NoOp", [], {}, False
+    for node in program.nodes:
+        # It would make a length dynamic, and XLA then computes a draw again for each reader.
+        if node.op == "EnsureShape" and node.inputs[0] in changes:
+            node.op, node.attrs = "Identity", {k: v for k, v in node.attrs.items() if k != "shape"}
     program.substitute(changes)
     for node in arrivals:
         node.outputs = []
