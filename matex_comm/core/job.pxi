@@ -139,7 +139,7 @@ cdef void give_way() noexcept nogil:
     """Pause inside a wait: hardly at all at first, and longer once the others are late."""
     cdef int64_t waited = now() - load_acquire(&watch.since)
     if watch.is_idle and waited > patience():
-        nap(min(max(waited // 16000, 50), 20000))
+        nap(min(max(waited // 128000, 50), 20000))  # it is late by under 1% of the pause
     elif job.crowded and waited > 200000:
         nap(min(max(waited // 16000, 50), 1000))  # a sixteenth of the wait so far
     elif waited > 50000000:

@@ -105,13 +105,16 @@ cdef inline char* payload(int rank, int64_t exchange) noexcept nogil:
 
 cdef void complete(int error, Handle* request) noexcept nogil:
     cdef int done = 0
+    cdef int64_t tests = 0
     counters.messages += 1
     while not error:
         error = test_request(request, &done)
         if done and not error:
             return
         help_buckets()
-        give_way()
+        tests += 1
+        if not watch.is_idle or tests % 4 == 0:  # MPI may take several to see one message
+            give_way()
     halt(MPI_FAILED, error)
 
 
