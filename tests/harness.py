@@ -32,7 +32,7 @@ else:
 layers = keras.layers
 KERAS_3 = hasattr(keras, "ops")
 CASES = {}
-_BESIDE = re.compile("GPU")  # notices about the machine
+_BESIDE = re.compile("GPU|library has no function")  # notices about the machine and TensorFlow
 
 
 def case(function=None, *, says=(), divided=0.9, rtol=2e-4, keras=None, same_bits=True):

@@ -233,7 +233,10 @@ def seeded_flips_crops_and_colours_have_the_serial_values():
         dataset = rows.repeat(2).batch(6)
         with computed(4 * 18):
             seen += bits(dataset), bits(dataset)
-        with computed(4 * 18, stay=True):
+        # A `repeat` that is read past its end takes one more seed, and Keras 2 leaves that to a
+        # race with TensorFlow's own prefetch.
+        dataset = dataset if KERAS_3 else rows.batch(6)
+        with computed(2 * 18 * (1 + KERAS_3), stay=True):
             seen += as_seen_by_keras(dataset), as_seen_by_keras(dataset)
     return seen
 
@@ -512,7 +515,7 @@ def state_and_the_scripts_python_stay_on_rank_0():
 
     def remember(n):
         seen.append(n)
-        return n * len(seen)
+        return np.int32(n * len(seen))
 
     in_graph = numbers(18).map(lambda text: decode(text) + count.assign_add(1))
     in_python = numbers(18).map(lambda text: tf.numpy_function(remember, [decode(text)], "int32"))

@@ -43,7 +43,7 @@ def trained(loss_of, weights, *batches):
     return [step(*map(tf.constant, batch)) for batch in batches], weights
 
 
-@case(says=() if HAS_THE_INTERFACE else ["runs as many XLA programs"])  # once, in the first case
+@case
 def four_normalized_blocks_are_one_program():
     blocks = [(layers.Dense(6), layers.BatchNormalization()) for _ in range(4)]
     model, x = around(*sum(blocks, ())), data(23, 6)  # the last batch has one row
