@@ -169,7 +169,7 @@ def _(d, op, name):
 @maker("Sum Mean Max Min All Any Prod EuclideanNorm")
 def _(d, op, name):
     shape = d.shape(2)
-    axes, keep = d.axes(len(shape))[: len(shape) - (name == "EuclideanNorm")], d.flag()
+    axes, keep = d.axes(len(shape))[: len(shape) - (name in ("EuclideanNorm", "Mean"))], d.flag()
     return lambda x: op(x, axes, keep), [d.values(shape, kind_for(name))]
 
 
