@@ -13,7 +13,7 @@ SCRIPT = """
     from matex_comm.serving import tasks
     from matex_comm.tensorflow.inputs import programs
 
-    programs.ROW_SECONDS = 0
+    programs.ROW_SECONDS = programs.BYTE_SECONDS = 0  # or a fast core keeps the rows on rank 0
     paths = [f"{n}.png" for n in range(24)]
     for path in paths:
         tf.io.write_file(path, tf.io.encode_png(np.full((8, 8, 3), len(path), "uint8")))
