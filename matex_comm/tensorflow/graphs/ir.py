@@ -15,6 +15,7 @@ Attributes = Mapping[str, Any]  # of AttrValue
 StaticShape = tuple[int | None, ...] | None
 ARGUMENT = "_Arg"
 SHARD = "_shard"  # on an argument that is this rank's rows of a variable: their type
+SHARD_AXIS = "_shard_axis"  # on such an argument: the axis along which the variable is cut
 # The attributes that name the bodies of each op that we go into.
 BODIES = {
     **dict.fromkeys(["While", "StatelessWhile"], ("cond", "body")),
