@@ -332,10 +332,14 @@ cdef inline bint can_lend(Bucket* bucket) noexcept nogil:
     return not bucket.spare and bucket.scalar == sum_type_of(bucket.scalar)
 
 
-def connect(MPI, headers, lockstep, between_hosts, dict layout):
-    """Start the core on communicators that mpi4py owns. `layout` has the fields of `Job`."""
-    global job
+def connect(MPI, headers, lockstep, between_hosts, dict layout, list ranks):
+    """Start the core on communicators that mpi4py owns. `layout` has the fields of `Job`, and
+    `ranks` those of each rank's `Place`."""
+    global job, places
     job = layout
+    places = <Place*>allocate(job.size * sizeof(Place))
+    for rank, place in enumerate(ranks):
+        places[rank] = place
     bind_mpi(MPI, headers, lockstep, between_hosts)
     open_lockstep()
     pthread_mutex_init(&engine.lock, NULL)
@@ -375,6 +379,8 @@ def stop_progress():
         pthread_mutex_unlock(&engine.lock)
 
 
+include "core/boxes.pxi"
+include "core/move.pxi"
 include "core/buffers_api.pxi"
 include "core/tensorflow_api.pxi"
 include "core/kernels.pxi"

@@ -117,11 +117,14 @@ cdef void fold_naturals(natural* out, const natural* x, int64_t n, bint add) noe
 
 
 cdef void fold(void* out, const void* x, int64_t n, int scalar, double scale, bint add) noexcept nogil:
-    """Set `out` to `scale * x`, or add that to it. `out` is of `sum_type_of(scalar)`."""
+    """Set `out` to `scale * x`, or add that to it. `out` is of `sum_type_of(scalar)`. With a
+    scale of 0, x is not read."""
     cdef int64_t i
     cdef float* wide = <float*>out
     cdef bint brain = scalar == BFLOAT16
-    if scalar == FLOAT32:
+    if scale == 0:
+        memset(out, 0, 0 if add else n * width_of(sum_type_of(scalar)))
+    elif scalar == FLOAT32:
         fold_reals[float](wide, <const float*>x, n, <float>scale, add)
     elif scalar == FLOAT64:
         fold_reals[double](<double*>out, <const double*>x, n, scale, add)

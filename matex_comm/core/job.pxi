@@ -69,6 +69,13 @@ cdef struct Job:
     int arena  # descriptor of the host's shared memory; -1 when this rank shares with no other
     bint crowded  # others need this core, so a waiting rank must get out of the way
 
+cdef struct Place:  # of a rank
+    int host, local_rank
+
+cdef struct List:  # bytes that grow at the end
+    char* data
+    int64_t size, room
+
 cdef struct Counters:
     int64_t collectives, buckets, rounds, messages, bytes_sent, waited_ns, gradient_bytes
     int64_t repairs, pinned_bytes, unpinned_bytes, allocations
@@ -85,6 +92,7 @@ cdef struct Record:
     size_t thread
 
 cdef Job job
+cdef Place* places  # by rank
 cdef Counters counters
 cdef Watch watch
 cdef Record* records = NULL
@@ -162,6 +170,30 @@ cdef void* allocate(int64_t size) noexcept nogil:
     if memory == NULL:
         halt(NO_MEMORY, size)
     return memory
+
+
+cdef void append(List* items, const void* item, int64_t size) noexcept nogil:
+    if items.size + size > items.room:
+        items.room = 2 * (items.size + size)
+        items.data = <char*>realloc(items.data, items.room)
+        if items.data == NULL:
+            halt(NO_MEMORY, items.room)
+    if size:
+        memcpy(items.data + items.size, item, size)
+        items.size += size
+
+
+cdef inline char* end_of(List* items) noexcept nogil:
+    return items.data + items.size if items.size else items.data
+
+
+cdef void clear(List* items) noexcept nogil:
+    free(items.data)
+    items[0] = List(NULL, 0, 0)
+
+
+cdef inline bint is_on_host(int rank) noexcept nogil:
+    return places[rank].host == places[job.rank].host
 
 
 cdef void record(Event event, int64_t slot, int64_t begin, int64_t size) noexcept nogil:

@@ -10,6 +10,11 @@ cdef struct Span:  # this rank's rows of a batch; with one part, every rank has 
     int64_t start, stop, total, parts
 
 
+cdef inline bint is_replica(Span* span) noexcept nogil:
+    """Whether this rank only repeats rows that another has, so that its input does not count."""
+    return span.start == span.stop and span.total > 0
+
+
 cdef void* create_kernel(void* construction) noexcept nogil:
     cdef Kernel* kernel = <Kernel*>calloc(1, sizeof(Kernel))
     if kernel == NULL:
@@ -45,6 +50,7 @@ cdef void gather_kernel(void* state, void* context) noexcept nogil:
     elif x.rank == 0:
         refuse(context, "matex: a scalar has no rows to gather")
     else:
+        x.dims[0] *= not is_replica(&span)
         sent = bytes_from(&x, 0)
         enter((<Kernel*>state).what)
         x.dims[0] = begin_gather(x.dtype, x.data, x.dims[0], bytes_from(&x, 1))
@@ -74,6 +80,8 @@ cdef void sum_kernel(void* state, void* context) noexcept nogil:
         copy(scratch + size, x.data, bytes_from(&x, 0))
         size += bytes_from(&x, 0)
         tf.DeleteTensor(x.handle)
+    if is_replica(&span):
+        memset(scratch, 0, size)
     sum_over_ranks(scratch + size, scratch, size, scalar_of(x.dtype))
     for i in range(2, inputs):
         read_input(context, i, &x)
@@ -82,6 +90,35 @@ cdef void sum_kernel(void* state, void* context) noexcept nogil:
         tf.DeleteTensor(x.handle)
     leave(size)
     gave_up(context)
+
+
+cdef void move_tensor(void* context, Move* move, Tensor* x, const char* what) noexcept nogil:
+    cdef Tensor y
+    move.dtype, move.width = x.dtype, tf.DataTypeSize(x.dtype)
+    y.dtype, y.rank = x.dtype, move.wanted.axes
+    copy(y.dims, move.wanted.size, y.rank * sizeof(int64_t))
+    if not move_boxes(move, new_output(context, 0, &y), x.data, what):
+        gave_up(context)
+
+
+cdef void move_kernel(void* state, void* context) noexcept nogil:
+    cdef Kernel* kernel = <Kernel*>state
+    cdef int64_t[3 + 3 * MAX_DIMS] box
+    cdef Box kept
+    cdef Move move
+    cdef Tensor x
+    if not read_input(context, 2, &x):
+        return
+    move.adds = kernel.flag
+    if not read_value(context, 1, box, (3 + 3 * x.rank) * sizeof(int64_t)):
+        pass
+    elif not (describe_move(&move, box, x.dims, x.rank) and tf.DataTypeSize(x.dtype)):
+        refuse(context, "matex: a move needs a tensor of numbers, and sizes of -1 or more")
+    elif move.parts <= 1 and 0 < intersect(&kept, &move.held, &move.wanted) == volume(&move.held) == volume(&move.wanted):
+        tf.SetOutput(context, 0, x.handle, status())
+    else:
+        move_tensor(context, &move, &x, kernel.what)
+    tf.DeleteTensor(x.handle)
 
 
 cdef void count_kernel(void* state, void* context) noexcept nogil:
@@ -269,6 +306,7 @@ def register_ops(path):
     spanned = b"span: int64; x: N * T"
     register(b"MatexGather", gather_kernel, unknown_shapes, rows, b"y: T", one)
     register(b"MatexSum", sum_kernel, same_shapes, spanned, b"y: N * T", many)
+    register(b"MatexMove", move_kernel, unknown_shapes, b"box: int64; x: T", b"y: T", one)
     register(b"MatexShare", share_kernel, unknown_shapes, b"x: T", b"y: T", b"T: list(type)")
     window = b"x: T; shape: int32; begin: int32; size: int32"
     register(b"MatexDeal", deal_kernel, unknown_shapes, window, b"y: T", one)
@@ -279,5 +317,7 @@ def register_ops(path):
     )
     register(b"MatexAgree", agree_kernel, same_shapes, b"root: int64; x: T", b"y: T", b"T: list(type)")
     register(b"MatexSame", same_kernel, unknown_shapes, b"x: T", b"same: bool", b"T: list(type)")
-    register(b"MatexStart", start_kernel, unknown_shapes, b"scale: double; x: N * T", b"", many)
-    register(b"MatexWait", wait_kernel, same_shapes, b"buckets: resource; x: N * T", b"y: N * T", many)
+    cut = many + b"; mode: int = 0; cuts: list(int) = []"
+    register(b"MatexStart", start_kernel, unknown_shapes, b"scale: double; x: N * T", b"", cut)
+    # The shapes hang on `mode`, and the C API shows a shape function no integer attribute.
+    register(b"MatexWait", wait_kernel, unknown_shapes, b"buckets: resource; x: N * T", b"y: N * T", cut)

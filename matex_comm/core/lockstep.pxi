@@ -20,6 +20,7 @@ cdef enum Kind:
     FINISH
     ORDER
     DEAL
+    MOVE
     SETTLE
     ABORT
 
@@ -55,6 +56,8 @@ cdef pthread_mutex_t lockstep_lock
 cdef Aborts aborts
 cdef char* scratch = NULL  # for the holder of the lockstep lock
 cdef int64_t scratch_bytes = 0
+cdef Buffer[2 * MAX_LOCAL_RANKS] outboxes
+cdef List requests
 
 
 class Aborted(Exception):
@@ -116,6 +119,40 @@ cdef void complete(int error, Handle* request) noexcept nogil:
         if not watch.is_idle or tests % 4 == 0:  # MPI may take several to see one message
             give_way()
     halt(MPI_FAILED, error)
+
+
+cdef char* outbox_of(int local_rank, int64_t size) noexcept nogil:
+    """What a rank of this host has written before the latest exchange."""
+    cdef int index = 2 * local_rank + (exchanges & 1)
+    return grow(&outboxes[index], OUTBOX_REGION + index, size)
+
+
+cdef char* next_outbox(int64_t size) noexcept nogil:
+    cdef int index = 2 * job.local_rank + (~exchanges & 1)
+    return grow(&outboxes[index], OUTBOX_REGION + index, size)
+
+
+cdef void post_message(char* data, int64_t size, int peer, bint sends) noexcept nogil:
+    cdef Handle request
+    cdef int error
+    cdef int64_t n
+    while size:
+        n, request = min(size, <int64_t>MESSAGE_BYTES), 0
+        if sends:
+            error = mpi.Isend(data, n, mpi.types[<int>UINT8], peer, 0, mpi.lockstep, &request)
+        else:
+            error = mpi.Irecv(data, n, mpi.types[<int>UINT8], peer, 0, mpi.lockstep, &request)
+        if error:
+            halt(MPI_FAILED, error)
+        append(&requests, &request, sizeof(Handle))
+        data, size = data + n, size - n
+
+
+cdef void complete_messages() noexcept nogil:
+    cdef int64_t i
+    for i in range(requests.size // sizeof(Handle)):
+        complete(0, <Handle*>requests.data + i)
+    requests.size = 0
 
 
 cdef void await_mailbox(int rank) noexcept nogil:

@@ -19,12 +19,13 @@ cdef enum:
     NOTICES_REGION = 2 * MAX_SLOTS  # each bucket has two before it
     MAILBOX_REGION = 2 * MAX_SLOTS + 1
     ABORTS_REGION = 2 * MAX_SLOTS + 2
-    DEAL_REGION = 2 * MAX_SLOTS + 3
-    POOL_REGION = 2 * MAX_SLOTS + 4  # and then one for each block of the pool
+    POOL_REGION = 2 * MAX_SLOTS + 3  # and then one for each block of the pool
     MAX_BLOCKS = 8192
+    OUTBOX_REGION = POOL_REGION + 1 + MAX_BLOCKS  # the first of two for each rank of the host
+    MAX_LOCAL_RANKS = 4096
 
 # The arena is a sparse file with a fixed region for each buffer, so ranks never negotiate a place.
-ARENA_BYTES = (POOL_REGION + 1 + MAX_BLOCKS) * 2 ** int(REGION_BITS)
+ARENA_BYTES = (OUTBOX_REGION + 2 * MAX_LOCAL_RANKS) * 2 ** int(REGION_BITS)
 
 cdef struct Buffer:
     char* data
@@ -63,6 +64,22 @@ cdef bint tell_cuda(Buffer* buffer, bint pin) noexcept nogil:
     error = cuda.pin(buffer.data, buffer.capacity, 1) if pin else cuda.unpin(buffer.data)
     cuda.pop(&previous)
     return not error
+
+
+cdef char* grow(Buffer* buffer, int64_t region, int64_t size) noexcept nogil:
+    """The buffer's data, with room for `size` bytes. It is not pinned, and keeps what it held."""
+    cdef int64_t capacity = round_up(max(size, 1), PAGE)
+    if capacity <= buffer.capacity:
+        return buffer.data
+    if buffer.data == NULL:
+        buffer.data = map_region(region, capacity)
+    else:
+        buffer.data = <char*>mremap(buffer.data, buffer.capacity, capacity, MREMAP_MAYMOVE, NULL)
+    if buffer.data == NULL or buffer.data == MAP_FAILED:
+        halt(NO_MEMORY, size)
+    buffer.capacity = capacity
+    counters.allocations += 1
+    return buffer.data
 
 
 cdef void reserve(Buffer* buffer, int64_t region, int64_t size) noexcept nogil:

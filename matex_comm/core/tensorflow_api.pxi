@@ -53,7 +53,6 @@ cdef extern from *:
     void* thread_status
 
 cdef enum:
-    MAX_DIMS = 32
     INVALID_ARGUMENT = 3
     ABORTED = 10
 

@@ -154,7 +154,10 @@ def connect(launch: Launch, per_rank: bool = True) -> Connection:
     if not everyone.allreduce(chosen.shared_memory, mpi.LAND):
         arena = None
     group = host if arena is not None else mpi.COMM_SELF
-    groups = everyone.allreduce(int(group.rank == 0))
+    firsts = everyone.allgather(group.bcast(everyone.rank))
+    numbers = {first: number for number, first in enumerate(sorted(set(firsts)))}
+    places = everyone.allgather({"host": numbers[firsts[everyone.rank]], "local_rank": group.rank})
+    groups = len(numbers)
     between_hosts = everyone.Split(group.rank, everyone.rank)
     layout = {
         "rank": everyone.rank,
@@ -166,7 +169,7 @@ def connect(launch: Launch, per_rank: bool = True) -> Connection:
         "arena": -1 if arena is None else arena,
         "crowded": share.crowded,
     }
-    _core.connect(mpi, everyone.Dup(), everyone.Dup(), between_hosts, layout)
+    _core.connect(mpi, everyone.Dup(), everyone.Dup(), between_hosts, layout, places)
     _core.tune(_SEGMENT_BYTES, _SEGMENTS_IN_FLIGHT, _COMPRESSION[chosen.compression])
 
     ranks = world.World(everyone.rank, everyone.size, host.rank, hosts)

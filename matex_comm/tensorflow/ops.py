@@ -48,7 +48,10 @@ def wait(xs: list[Tensor], slot: int, first: bool) -> list[Tensor]:
     """The sums that `start` began. The first wait of a step checks that all ranks began them."""
     inputs = {"buckets": _token(BUCKETS), "x": xs}
     what = f"the sum of {len(xs)} gradients of shapes {', '.join(str(x.shape) for x in xs[:6])}"
-    return list(_run("MatexWait", [LOCKSTEP, BUCKETS], inputs, what, number=slot, flag=first))
+    sums = list(_run("MatexWait", [LOCKSTEP, BUCKETS], inputs, what, number=slot, flag=first))
+    for x, each in zip(xs, sums):
+        each.set_shape(x.shape)
+    return sums
 
 
 def all_ranks() -> Tensor:

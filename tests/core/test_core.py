@@ -15,6 +15,11 @@ PER_RANK = {"MATEX_MODE": "per-rank"}
 EVERYDAY = [
     "fused_sums",
     "gathers_and_broadcasts",
+    "moves",
+    "a_repeated_move_allocates_nothing",
+    "a_move_follows_one_ranks_change",
+    "collectives_abort",
+    "a_scale_of_0_ignores_the_input",
     "every_16_bit_float_survives",
     "a_result_on_loan_is_not_overwritten",
     "buffers_are_aligned_and_reused",
@@ -25,8 +30,8 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def cases(names, hosts, folder, **env):
-    command = [*launcher(len(hosts)), sys.executable, PROGRAM, *names]
+def cases(names, hosts, folder, program=PROGRAM, **env):
+    command = [*launcher(len(hosts)), sys.executable, program, *names]
     out = run(command, folder, {"_MATEX_HOSTS": ",".join(hosts), **PER_RANK, **env}).stdout
     assert out.endswith("passed\n")
     return out
@@ -37,6 +42,12 @@ def cases(names, hosts, folder, **env):
 )
 def test_collectives_match_numpy(hosts, tmp_path):
     cases(EVERYDAY, hosts, tmp_path)
+
+
+@pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
+@pytest.mark.parametrize("hosts", ["aba", slow("aaa")])
+def test_the_kernels(hosts, tmp_path):
+    cases(["moves", "replicas_do_not_count"], hosts, tmp_path, PROGRAM.with_name("core_ops.py"))
 
 
 def test_iallreduce_advances_without_the_caller(tmp_path):

@@ -1,16 +1,19 @@
 """Checks the core against NumPy. All ranks draw the same cases, and know what the others hold."""
 
+import itertools
+import math
 import time
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import matex_comm
 from matex_comm import _core, scheduler
 from matex_comm.runtime import connection, launcher, world
-from matex_comm.runtime.arrays import Reduction
+from matex_comm.runtime.arrays import Reduction, bytes_of
 
 SIZE = matex_comm.size()
 RANK = world.current().rank
@@ -72,6 +75,116 @@ def gathers_and_broadcasts(lengths, root):
     target = held[root].copy() if root == RANK else np.zeros_like(held[root])
     _core.broadcast(target, root, b"a test")
     np.testing.assert_array_equal(target, held[root])
+
+
+def move(x, box, adds, parts=SIZE):
+    """`box` is a group, whether it offers, the held start, the wanted start and the wanted size."""
+    group, offers, *vectors = box
+    y = np.full([n if m == -1 else m for n, m in zip(x.shape, vectors[2])], 77, x.dtype)
+    numbers = np.array([parts, group, offers, *itertools.chain(*vectors)], np.int64)
+    shape, dtype = np.array(x.shape, np.int64), _core.TYPES[x.dtype.name]
+    _core.move(bytes_of(y), bytes_of(x), numbers, shape, dtype, x.itemsize, adds)
+    return y
+
+
+def random_boxes(rng, whole, adds):
+    """For each rank: its box, and the shape that it holds. Offers of copies do not overlap."""
+    groups, boxes = rng.integers(0, rng.integers(1, 3), SIZE), [None] * SIZE
+    for group in set(groups):
+        free = [(np.zeros(len(whole), int), np.array(whole, int))]
+        for rank in rng.permutation(np.flatnonzero(groups == group)):
+            if adds:
+                size = rng.integers(0, np.array(whole, int) + 1) if rng.random() < 0.6 else whole
+                start, offers = rng.integers(-1, 2, len(whole)), rng.random() < 0.8
+            elif offers := bool(free):
+                start, size = free.pop(rng.integers(len(free)))
+                for axis in rng.permutation(len(whole))[: rng.integers(3)]:
+                    cut = rng.integers(0, size[axis] + 1) * (np.arange(len(whole)) == axis)
+                    free.append((start + cut, size - cut))
+                    size = np.where(np.arange(len(whole)) == axis, cut, size)
+            wanted = rng.integers(-1, np.array(whole, int) + 3)
+            begin = rng.integers(-2, np.array(whole, int) // 2 + 1)
+            full = rng.random(len(whole)) < 0.5
+            wanted, begin = np.where(full, whole, wanted), np.where(full, 0, begin)
+            boxes[rank] = ((group, offers, start, begin, wanted), tuple(size))
+    return boxes
+
+
+def window(start, size, margin=2):
+    return (*(slice(int(a) + margin, int(a) + margin + int(n)) for a, n in zip(start, size)), ...)
+
+
+@seeded
+@given(
+    whole=st.lists(st.integers(0, 9), max_size=4) | st.just([70, 3, 500]),
+    dtype=st.sampled_from(TYPES),
+    adds=st.booleans(),
+    seed=st.integers(0, 1000),
+)
+def moves(whole, dtype, adds, seed):
+    boxes = random_boxes(np.random.default_rng(seed), whole, adds)
+    box, shape = boxes[RANK]
+    wanted = window(box[3], [n if m == -1 else m for n, m in zip(shape, box[4])])
+    room = [2 * n + 8 for n in whole]
+    for repeat in range(3):  # the first finds the route, and the others use each outbox
+        held = []
+        for rank, ((group, _, start, *_), size) in enumerate(boxes):
+            source = values(seed + repeat, rank if adds else group, dtype, math.prod(whole) * 4)
+            shifted = np.resize(source, room) if source.size else np.zeros(room, dtype)
+            held.append(shifted[window(start, size)].copy())
+        total = np.zeros(room, "f" if "float16" in dtype.name else dtype)
+        for ((group, offers, start, *_), size), x in zip(boxes, held):
+            if offers and group == box[0]:
+                total[window(start, size)] += x
+        np.testing.assert_array_equal(move(held[RANK], box, adds), total[wanted].astype(dtype))
+    alone = np.zeros(room, dtype)
+    alone[window(box[2], shape)] = held[RANK]
+    np.testing.assert_array_equal(move(held[RANK], box, adds, parts=1), alone[wanted])
+
+
+def halo(step=0):
+    x = np.full((2, 4, 300), RANK + 1 + step, "f")
+    y = move(x, (0, 1, [0, 4 * RANK, 0], [0, 4 * RANK - 1, 0], [-1, 6, -1]), False)
+    above, below = (RANK + step) * (RANK > 0), (RANK + 2 + step) * (RANK < SIZE - 1)
+    assert list(y[1, :, -1]) == [above, *[RANK + 1 + step] * 4, below]
+
+
+def a_repeated_move_allocates_nothing():
+    for step in range(3):
+        halo(step)
+    before = _core.statistics()
+    for step in range(10):
+        halo(step)
+    after = _core.statistics()
+    assert after["allocations"] == before["allocations"]
+    assert after["bytes_sent"] - before["bytes_sent"] <= 10 * 2 * 2400
+
+
+def a_move_follows_one_ranks_change():
+    for last in (1, 1, 3, 3, 0, 1):
+        size = last if RANK == SIZE - 1 else 2
+        y = move(np.arange(5) + 5 * RANK, (0, 1, [5 * RANK], [1], [size]), False)
+        assert list(y) == [1, 2, 3][:size]
+
+
+def collectives_abort():
+    for work in (halo,):
+        for culprit in range(SIZE * (SIZE > 1)):
+            work()
+            if culprit != RANK:
+                for _ in range(2):
+                    with pytest.raises(_core.Aborted):
+                        work()
+            assert _core.settle(culprit == RANK) is None
+            work()
+            assert _core.settle(False) is not None
+
+
+def a_scale_of_0_ignores_the_input():
+    for dtype, junk in [("f", np.nan), ("e", np.inf), ("i", 9)]:
+        for counted in range(SIZE):
+            x = np.full(1000, 3 if counted == RANK else junk, dtype)
+            assert set(Reduction([x], float(counted == RANK)).wait()[0]) == {3}
 
 
 def every_16_bit_float_survives():
