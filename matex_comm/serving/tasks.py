@@ -1,12 +1,13 @@
 """Work that one worker does for rank 0 in the background, beside any order."""
 
+import abc
 import itertools
 import os
 import pickle
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -29,77 +30,129 @@ class _Task(Future[Any]):
         return super().result(timeout)
 
 
-class _Office:
+class _Office(abc.ABC):
     """One thread, which alone uses the channel. It sleeps the longer, the less has happened."""
 
-    def __init__(self, link: Any) -> None:
-        self.channel, self.pid = channel.Channel(link), os.getpid()
-        self.outbox: queue.SimpleQueue[tuple[int, int, Any]] = queue.SimpleQueue()
-        self.awaited: dict[int, _Task] = {}  # on rank 0, by number
-        self.numbers = itertools.count()
-        self.is_open = True
-        job = world.current()
-        self._peers = {0} if job.rank else set(range(1, link.size))  # that have not said farewell
-        self._pool = ThreadPoolExecutor(job.threads, "matex-task") if job.rank else None
+    def __init__(self, link: Any, peers: Iterable[int]) -> None:
+        self.channel = channel.Channel(link)
+        self._outbox: queue.SimpleQueue[tuple[int, int, Any]] = queue.SimpleQueue()
+        self._peers = set(peers)  # that have not said farewell
+        self._untold = set(self._peers)  # to which we have not said it
         self._thread = threading.Thread(target=self._run, name="matex-tasks", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self.is_open = False
-        for rank in () if self._pool else list(self._peers):
-            self.outbox.put((rank, _FAREWELL, None))
         self._thread.join()
-        for task in list(self.awaited.values()):
-            if task.running() or task.set_running_or_notify_cancel():
-                task.set_exception(_gone())
 
     def _run(self) -> None:
-        worked, said = time.monotonic(), set[int]()
-        while self._peers or self.channel.is_busy or (self._pool and not said):
+        worked = time.monotonic()
+        while self._peers or self._untold or self.channel.is_busy:
             pause = min(max((time.monotonic() - worked) / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            is_expecting = self._pool or self.awaited or self.channel.is_busy or said
+            is_expecting = self.channel.is_busy or self._is_expecting()
             try:
-                rank, number, content = self.outbox.get(timeout=pause if is_expecting else None)
-                if rank not in said:
+                rank, number, content = self._outbox.get(timeout=pause if is_expecting else None)
+                if rank in self._untold and number == _FAREWELL:
+                    self._untold.remove(rank)
+                    self.channel.send(rank, number, channel.pack(None))
+                elif rank in self._untold:
                     self._send(rank, number, content)
-                said.update([rank] if number == _FAREWELL else [])
                 worked, content = time.monotonic(), None
             except queue.Empty:
                 pass
             for message in self.channel.poll():
                 worked = time.monotonic()
-                self._receive(message)
+                if message.number == _FAREWELL:
+                    self._part_with(message.source)
+                else:
+                    self._receive(message)
             message = None  # type: ignore[assignment]
 
+    def _part_with(self, rank: int) -> None:
+        self._peers.discard(rank)
+
+    @abc.abstractmethod
+    def _is_expecting(self) -> bool:
+        """Whether a message may come, so that the thread must poll."""
+
+    @abc.abstractmethod
+    def _send(self, rank: int, number: int, content: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _receive(self, message: channel.Message) -> None: ...
+
+
+class _Client(_Office):
+    """Rank 0's, which sends tasks and takes their results."""
+
+    def __init__(self, link: Any) -> None:
+        self.awaited: dict[int, _Task] = {}  # by number
+        self._numbers, self._pid, self._is_open = itertools.count(), os.getpid(), True
+        self._workers = range(1, link.size)
+        super().__init__(link, self._workers)
+
+    def submit(self, task: _Task, work: orders.Order) -> bool:
+        """False if the workers cannot be reached."""
+        if can_reach := self._is_open and self._pid == os.getpid():
+            self.awaited[number := next(self._numbers)] = task
+            self._outbox.put((task.rank, number, work))
+        return can_reach
+
+    def close(self) -> None:
+        self._is_open = False
+        for rank in self._workers:
+            self._outbox.put((rank, _FAREWELL, None))
+        super().close()
+        for task in list(self.awaited.values()):
+            if task.running() or task.set_running_or_notify_cancel():
+                task.set_exception(_gone())
+
+    def _is_expecting(self) -> bool:
+        return bool(self.awaited) or not self._is_open
+
     def _send(self, rank: int, number: int, content: Any) -> None:
-        task = self.awaited.get(number)
-        if task and not task.set_running_or_notify_cancel():
+        if not self.awaited[number].set_running_or_notify_cancel():
             del self.awaited[number]
             return
         try:
             parts = channel.pack(content)
         except Exception as error:
-            if task:
-                self.awaited.pop(number).set_exception(error)
-                return
+            self.awaited.pop(number).set_exception(error)
+        else:
+            self.channel.send(rank, number, parts)
+
+    def _receive(self, message: channel.Message) -> None:
+        task = self.awaited.pop(message.number)
+        try:
+            result, failure = message.content()
+            task.set_exception(pickle.loads(failure)) if failure else task.set_result(result)
+        except Exception as error:
+            task.set_exception(error)
+
+
+class _Server(_Office):
+    """A worker's, which runs tasks on a pool of threads until rank 0 says farewell."""
+
+    def __init__(self, link: Any) -> None:
+        self._pool = ThreadPoolExecutor(world.current().threads, "matex-task")
+        super().__init__(link, [0])
+
+    def _is_expecting(self) -> bool:
+        return True
+
+    def _part_with(self, rank: int) -> None:
+        super()._part_with(rank)
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._outbox.put((rank, _FAREWELL, None))
+
+    def _send(self, rank: int, number: int, content: Any) -> None:
+        try:
+            parts = channel.pack(content)
+        except Exception as error:
             parts = channel.pack((None, orders.portable(error)))
         self.channel.send(rank, number, parts)
 
     def _receive(self, message: channel.Message) -> None:
-        if message.number == _FAREWELL:
-            self._peers.discard(message.source)
-            if self._pool:
-                self._pool.shutdown(wait=False, cancel_futures=True)
-                self.outbox.put((0, _FAREWELL, None))
-        elif self._pool:
-            self._pool.submit(self._work, message)
-        else:
-            task = self.awaited.pop(message.number)
-            try:
-                result, failure = message.content()
-                task.set_exception(pickle.loads(failure)) if failure else task.set_result(result)
-            except Exception as error:
-                task.set_exception(error)
+        self._pool.submit(self._work, message)
 
     def _work(self, message: channel.Message) -> None:
         answer: tuple[Any, bytes | None]
@@ -109,7 +162,7 @@ class _Office:
             answer = function(*args), None
         except BaseException as error:
             answer = None, orders.portable(error)
-        self.outbox.put((0, message.number, answer))
+        self._outbox.put((0, message.number, answer))
 
 
 _office: _Office | None = None
@@ -118,7 +171,7 @@ _office: _Office | None = None
 def connect(link: Any) -> None:
     """All ranks call this, with a communicator that nothing else uses."""
     global _office
-    _office = _Office(link)
+    _office = _Server(link) if world.current().rank else _Client(link)
 
 
 def close() -> None:
@@ -130,13 +183,15 @@ def close() -> None:
 def submit(rank: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
     """Have that worker run `function(*args)`. This never blocks, and is safe in a finalizer."""
     task = _Task(rank)
-    if _office and _office.is_open and _office.pid == os.getpid():
-        number = next(_office.numbers)
-        _office.awaited[number] = task
-        _office.outbox.put((rank, number, (function, args)))
-    else:
+    if not (isinstance(_office, _Client) and _office.submit(task, (function, args))):
         task.set_exception(_gone())
     return task
+
+
+def ask_workers(function: Callable[..., Any], *args: Any) -> list[Any]:
+    """Each worker's `function(*args)`, in the order of the ranks."""
+    asked = [submit(rank, function, *args) for rank in range(1, world.current().size)]
+    return [task.result() for task in asked]
 
 
 def _gone() -> MatexError:
@@ -148,7 +203,8 @@ def _gone() -> MatexError:
 
 def longest_wait() -> tuple[float, int]:
     """The seconds for which a thread has been waiting for a task's result, and that task's rank."""
-    now, tasks = time.monotonic(), list(_office.awaited.values()) if _office else []
+    now = time.monotonic()
+    tasks = list(_office.awaited.values()) if isinstance(_office, _Client) else []
     return max(((now - t.awaited_since, t.rank) for t in tasks if t.awaited_since), default=(0, 0))
 
 
