@@ -235,7 +235,7 @@ def test_handlers_run_where_no_collective_comes(job):
 @both_paths
 def test_children_are_not_ranks(job, env):
     seen = {"fork": 1, "spawn": 1, "subprocess": 1}
-    seen |= {"sys.exit": 3, "os._exit": 3, "exception": 1, "SIGKILL": -9}
+    seen |= {"sys.exit": 3, "os._exit": 3, "exception": 1, "SIGKILL": -9, "SIGTERM": -15}
     assert succeeded(job("children", env=env).end(), f"{seen} True 9") == []
 
 

@@ -1,9 +1,11 @@
 """Training steps without TensorFlow, for the programs that go wrong on purpose."""
 
 import ctypes
+import multiprocessing
 import os
 import resource
 import signal
+import subprocess
 import sys
 import time
 import zlib
@@ -11,6 +13,7 @@ import zlib
 import numpy as np
 import psutil
 
+import matex_comm
 from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.runtime.arrays import Reduction
@@ -63,6 +66,21 @@ def fail_in_a_step(how, rank):
         fail(how)
     bucket.wait()
     steps(3)
+
+
+def what_children_do():
+    """The job's size as each kind of child sees it, and the status of each way for one to end."""
+    seen = {}
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            seen[method] = pool.apply(matex_comm.size)
+    command = [sys.executable, "-c", "import matex_comm; print(matex_comm.size())"]
+    seen["subprocess"] = int(subprocess.check_output(command))
+    for how in ("sys.exit", "os._exit", "exception", "SIGKILL", "SIGTERM"):
+        if not (child := os.fork()):
+            fail(how)
+        seen[how] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return seen
 
 
 def slow_step(rank, seconds):

@@ -3,16 +3,14 @@
 import atexit
 import contextlib
 import functools
-import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
 
-from fault_steps import RANKS, fail, fail_in_a_step, step, steps
+from fault_steps import RANKS, fail, fail_in_a_step, step, steps, what_children_do
 
 import matex_comm
 
@@ -172,22 +170,9 @@ def stopped_while_python_exits():
     sys.stopper = Stopper() if LAST else None  # outlives all exit handlers
 
 
-def size_in_child(_=None):
-    return matex_comm.size()
-
-
 def children():
     steps(2)
-    seen = {}
-    for method in ("fork", "spawn"):
-        with multiprocessing.get_context(method).Pool(1) as pool:
-            seen[method] = pool.apply(size_in_child)
-    command = [sys.executable, "-c", "import matex_comm; print(matex_comm.size())"]
-    seen["subprocess"] = int(subprocess.check_output(command))
-    for how in ("sys.exit", "os._exit", "exception", "SIGKILL"):
-        if not (child := os.fork()):
-            fail(how)
-        seen[how] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    seen = what_children_do()
     everyone = RANKS.allgather(seen, "what the children did")
     say(seen, everyone == [seen] * RANKS.size, steps(3))
 

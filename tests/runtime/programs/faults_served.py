@@ -3,10 +3,8 @@
 import atexit
 import ctypes
 import functools
-import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -143,23 +141,9 @@ def waits_for_known_work(seconds):
     say(orders.everyone(fault_steps.known_work, float(seconds)))
 
 
-def size_in_child():
-    return matex_comm.size()
-
-
 def children():
     train()
-    seen = {}
-    for method in ("fork", "spawn"):
-        with multiprocessing.get_context(method).Pool(1) as pool:
-            seen[method] = pool.apply(size_in_child)
-    command = [sys.executable, "-c", "import matex_comm; print(matex_comm.size())"]
-    seen["subprocess"] = int(subprocess.check_output(command))
-    for how in ("sys.exit", "os._exit", "exception", "SIGKILL", "SIGTERM"):
-        if not (child := os.fork()):
-            fail(how)
-        seen[how] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    say(seen, train())
+    say(fault_steps.what_children_do(), train())
 
 
 def idles_with_a_child():
