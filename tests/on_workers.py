@@ -38,9 +38,25 @@ def differing(digests):
 
 def holdings():
     """For each rank: how many graphs, copies and activations it holds, and its resident bytes."""
-    from matex_comm.tensorflow.served import copies, worker
+    from matex_comm.tensorflow.served import copies, sharded, worker
 
     with open("/proc/self/statm") as file:
         resident = int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    tables = worker._graphs, copies.wholes, copies._shards, worker._kept
+    tables = worker._graphs, copies.wholes, sharded._store.handles, worker._kept
     return world.current().allgather((sum(map(len, tables)), resident), "a test")
+
+
+def variable_bytes(numbers):
+    """For each worker: the bytes that it has of these variables, in whole copies and in shards."""
+    from matex_comm.tensorflow import private
+    from matex_comm.tensorflow.served import copies, sharded
+
+    def size(handle):
+        kind = private.describe_resource(handle)[1]
+        return private.read_variable(handle, kind.dtype).numpy().nbytes
+
+    store = sharded._store
+    whole = sum(size(handle) for number, handle in copies.wholes.items() if number in numbers)
+    cut = sum(size(handle) for (number, _), handle in store.handles.items() if number in numbers)
+    cut += sum(old.numpy().nbytes for (n, _), old in store.step.before.items() if n in numbers)
+    return world.current().allgather((whole, cut), "a test")[1:]

@@ -206,6 +206,11 @@ def read_variable(handle: Tensor, dtype: Any) -> Tensor:
     return _unwatched("ReadVariableOp", [handle], ("dtype", dtype.as_datatype_enum), 1)[0]
 
 
+def read_variables(handles: list[Tensor], dtypes: Any) -> list[Tensor]:
+    attrs = ("N", len(handles), "dtypes", [dtype.as_datatype_enum for dtype in dtypes])
+    return _unwatched("_ReadVariablesOp", handles, attrs, len(handles))
+
+
 def assign_variable(handle: Tensor, value: Any, dtype: Any) -> None:
     tensor = value if type(value) is EagerTensor else adopt_array(value, dtype)
     _unwatched("AssignVariableOp", [handle, tensor], ("dtype", dtype.as_datatype_enum), 0)

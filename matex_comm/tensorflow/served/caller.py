@@ -18,11 +18,10 @@ from matex_comm.tensorflow.graphs import ir, shipping, streams
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition import sourcing
 from matex_comm.tensorflow.private import Tensor
-from matex_comm.tensorflow.served import copies, mirrors, resident, worker
-from matex_comm.tensorflow.served.mirrors import Mirror
+from matex_comm.tensorflow.served import copies, mirrors, resident, sharded, worker
+from matex_comm.tensorflow.served.mirrors import Mirror, Uses
 
 T = TypeVar("T")
-Wholes = list[tuple[Mirror, Tensor]]  # each with its handle, or its constant
 _SELF_CONTAINED = ("Assert", "Random", "LookupTable", "MutableHashTable", "Print", "ReadVariable")
 _numbers = itertools.count()
 # Ranks may round apart, on unlike CPUs or where TensorFlow folds their constants differently. So
@@ -95,7 +94,7 @@ class Function:
     def __init__(self, number: int, plan: partition.Plan) -> None:
         self.number, self.calls_back = number, calls_back(plan.graph)
         self._mirrored: list[int] = []  # these four have places among the arguments
-        self._sharded: list[int] = []
+        self._written_whole: list[int] = []
         self._own_handles: list[int] = []
         self._read_on_rank_0: list[int] = []
         readers = plan.graph.readers()
@@ -103,12 +102,15 @@ class Function:
             [value] = arg.outputs
             if not sourcing.is_own(arg):
                 self._mirrored.append(place)
-                self._sharded += [place] if arg.attr(ir.SHARD) else []
+                is_read_only = all(node and node.op in ir.READS for node in readers[value])
+                if value.dtype == tf.resource and not (is_read_only or arg.attr(ir.SHARD)):
+                    self._written_whole.append(place)
             elif any(not (node and node.op.startswith("Matex")) for node in readers[value]):
                 is_handle = value.dtype == tf.resource
                 (self._own_handles if is_handle else self._read_on_rank_0).append(place)
         self._kernels = streams.keep_kernels(plan.graph)
         self.runnable = plans.Runnable(plan)
+        self._axes = worker.shard_axes(self.runnable)
         keep_installed(number, self)
 
     def __call__(self, turn: orders.Turn, args: list[Tensor]) -> tuple[list[Tensor], "Kept"]:
@@ -117,32 +119,35 @@ class Function:
         for place in spread:
             args[place] = resident.own_rows(args[place])
         copied = {place: _mirror_of(args[place]) for place in self._mirrored}
-        sharded = [(copied[place], args[place]) for place in self._sharded]
+        axes, numbers = self._axes, {place: mirror.number for place, mirror in copied.items()}
+        cut = [(copied[place], args[place]) for place in axes]
+        wholes = [(mirror, args[place]) for place, mirror in copied.items() if place not in axes]
+        written = [copied[place] for place in self._written_whole]
         own, turn.calls_back = [args[place] for place in self._own_handles], self.calls_back
-        others = () if self.calls_back else copied.values()
-        with mirrors.used_alone(own), mirrors.stepping(sharded, others) as versions:
-            shards = {place: copied[place].version for place in self._sharded}
-            wholes = [(m, args[place]) for place, m in copied.items() if shards.get(place) is None]
-            numbers = {place: mirror.number for place, mirror in copied.items()}
-            call = worker.Call(self.number, next(_numbers), numbers, [], shards, spread)
-            changed = [mirror for mirror, _ in sharded]
+        number, others = next(_numbers), () if self.calls_back else copied.values()
+
+        def own_part() -> tuple[list[Tensor], list[Tensor]]:
+            while step.cuts:
+                sharded.cut(*step.cuts.pop(0))
+            return self.runnable.forward(worker.with_shards(args, call, axes))
+
+        with mirrors.used_alone(own), mirrors.stepping(number, cut, axes.values(), others) as step:
+            cuts = [move for move, _ in step.cuts]
+            call = worker.Call(self.number, number, numbers, cuts=cuts, resident=spread)
             try:
-                own_part = functools.partial(worker.on_shards, self.runnable, call, args)
-                results, kept = _order(turn, worker.forward, call, wholes, own_part)
+                results, kept = _order(turn, worker.forward, call, wholes, written, own_part)
+                step.counts = [True] * len(cut)
             except BaseException:
-                asked = [mirror.number for mirror in changed], call.number
-                done = turn.everyone(copies.changed_everywhere, *asked) if changed else []
-                changed = list(itertools.compress(changed, done))
+                if keys := worker.shard_keys(call, axes):
+                    step.counts = turn.everyone(sharded.undo_partial_writes, number, keys)
                 raise
-            finally:
-                versions.update(dict.fromkeys(changed, call.number))
-        return results, Kept(self, call.number, kept, wholes)
+        return results, Kept(self, number, kept, wholes)
 
 
 class Kept:
     """What all ranks keep from the forward call of a pair, for its backward one."""
 
-    def __init__(self, function: Function, number: int, own: list[Tensor], wholes: Wholes) -> None:
+    def __init__(self, function: Function, number: int, own: list[Tensor], wholes: Uses) -> None:
         self._function, self._own, self._wholes = function, own, wholes
         self._call = worker.Call(function.number, number)
         if function.runnable.is_pair:
@@ -155,7 +160,8 @@ class Kept:
         with orders.turn() as maybe, mirrors.used_alone(list(handles.values())):
             turn = orders.required(maybe)
             turn.calls_back = self._function.calls_back
-            return _order(turn, worker.backward, self._call, wholes, own_part)
+            written = [mirror for mirror, _ in wholes]
+            return _order(turn, worker.backward, self._call, wholes, written, own_part)
 
     def gathered(self) -> list[Tensor]:
         own_part = functools.partial(self._function.runnable.gathered, self._own)
@@ -171,28 +177,37 @@ def _order(
     turn: orders.Turn,
     verb: Callable[[worker.Call], None],
     call: worker.Call,
-    wholes: Wholes,
+    wholes: Uses,
+    written: list[Mirror],
     own_part: Callable[[], T],
 ) -> T:
-    """Make a call that needs current copies of `wholes` on the workers, and may write them."""
+    """Make a call that needs current copies of `wholes` on the workers, and may write some."""
     _refresh.calls += 1
     if _refresh.calls > _FEWEST_CALLS and time.monotonic() > _refresh.due:
         _refresh.calls = 0
-        mirrors.spoil_all()
+        mirrors.refresh()
 
     def send_and_run() -> T:
         began = time.monotonic()
         copies.send(deliveries)
         deliveries.clear()  # while we hold a value, TensorFlow would copy it to write to it
         _refresh.due = max(_refresh.due, began + (time.monotonic() - began) / _SHARE_OF_TIME)
+        for move, handle in gathers:
+            mirrors.catch_up(handle, sharded.moved(move))
+        mirrors.note_whole_writes(written)
         return own_part()
 
+    missing = [(mirror, given) for mirror, given in wholes if not mirror.is_current]
     try:
-        deliveries = mirrors.outdated(wholes)
-        labels = [delivery.label() for delivery in deliveries]
-        call = call._replace(labels=labels, device=private.device_scope())
+        deliveries, gathers = mirrors.to_send(missing)
+        call = call._replace(
+            labels=[delivery.label for delivery in deliveries],
+            gathers=[move for move, _ in gathers],
+            device=private.device_scope(),
+        )
         return turn.beside((verb, (call,)), send_and_run)
     except BaseException:
-        for mirror, _ in wholes:  # the ranks may have stopped at different writes
+        # The ranks may have stopped at different writes.
+        for mirror in (*(mirror for mirror, _ in missing), *written):
             mirror.is_current = False
         raise

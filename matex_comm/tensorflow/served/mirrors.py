@@ -3,8 +3,8 @@
 Every eager op and every call of a function passes a hook here. One that is given a variable, and
 is no plain read, may have written it, so the copies are out of date.
 
-Between hosts a graph may keep a variable in shards, one on each rank. Rank 0's own variable then
-goes stale, and the same hook first makes it whole.
+A graph may keep a variable in shards, one on each rank. Rank 0's own variable then goes stale, and
+the same hook first makes it whole. The shards stay in use until something else writes the variable.
 """
 
 import contextlib
@@ -13,22 +13,22 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from matex_comm.runtime import settings, world
-from matex_comm.serving import interrupts, orders, tasks
+from matex_comm.runtime import settings
+from matex_comm.serving import interrupts, orders
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.graphs import ir, writing
 from matex_comm.tensorflow.private import Tensor
-from matex_comm.tensorflow.served import copies
+from matex_comm.tensorflow.served import copies, sharded
 
 _ATTRIBUTE = "_matex_mirror"
 _numbers = itertools.count()
+Uses = Sequence[tuple["Mirror", Tensor]]  # each with its handle, or its constant
 
 
 @dataclass(eq=False)
@@ -40,7 +40,9 @@ class Mirror:
     is_usable: bool = True  # not if it is no array, or if it can be written unseen
     was_sent: bool = False
     is_current: bool = False  # the workers' whole copies have its value
-    version: int | None = None  # of the shards that have its value, if any have
+    may_differ: bool = False  # each rank has written its own since they were sent
+    axis: int | None = None  # of the shards that have its value, if any have
+    shape: tuple[int, ...] = ()  # of that value
     handle: Any = None  # a weak reference, for a variable that has been in shards
 
 
@@ -51,8 +53,9 @@ class _Ledger:
     )
     stale: "weakref.WeakSet[Mirror]" = field(default_factory=weakref.WeakSet)  # only in shards
     stepping: Sequence[Mirror] = ()
+    step: int | None = None  # the number of the call that is running
     in_use: list[set[Mirror]] = field(default_factory=list)  # by work on rank 0 alone
-    # Held while shards are fetched. No step begins meanwhile, so the workers keep their version.
+    # Held while shards are fetched. No step begins or ends meanwhile, so they stay as they are.
     lock: threading.Condition = field(default_factory=threading.Condition)
 
 
@@ -77,9 +80,11 @@ def of_constant(tensor: Tensor) -> Mirror:
     return mirror
 
 
-def spoil_all() -> None:
+def refresh() -> None:
+    """Have the variables sent again that the ranks may have rounded apart."""
     for mirror in list(_ledger.variables.values()):
-        mirror.is_current = False
+        if mirror.may_differ:
+            mirror.is_current = mirror.may_differ = False
 
 
 def escape(handles: Iterable[Tensor]) -> None:
@@ -106,7 +111,7 @@ def used_alone(handles: Sequence[Tensor]) -> Iterator[None]:
             _ledger.in_use.remove(changed)
             for mirror in changed:
                 mirror.is_current = False
-                mirror.version = mirror.version if mirror in _ledger.stale else None
+                mirror.axis = mirror.axis if mirror in _ledger.stale else None
             _ledger.lock.notify_all()
 
 
@@ -166,12 +171,17 @@ def _make_whole(handle: Tensor) -> None:
     if (mirror := of_handle(handle)) not in _ledger.stale:
         return
     with interrupts.deferred(), _ledger.lock:
-        if mirror in _ledger.stale and mirror.kind:
-            assert mirror.version is not None
-            asked, size = (mirror.number, mirror.version), world.current().size
-            others = [tasks.submit(rank, copies.rows, *asked) for rank in range(1, size)]
-            parts = [copies.rows(*asked), *(task.result() for task in others)]
-            private.assign_variable(handle, np.concatenate(parts), mirror.kind.dtype)
+        if mirror in _ledger.stale:
+            assert mirror.axis is not None
+            key = mirror.number, mirror.axis
+            catch_up(handle, sharded.fetched(key, mirror.shape, _ledger.step))
+
+
+def catch_up(handle: Tensor, value: Any) -> None:
+    """Give rank 0's own variable the value of its shards, if it still lacks that."""
+    with _ledger.lock:
+        if (mirror := of_handle(handle)) in _ledger.stale and mirror.kind:
+            private.assign_variable(handle, value, mirror.kind.dtype)
             _ledger.stale.discard(mirror)
 
 
@@ -179,6 +189,12 @@ def make_all_whole() -> None:
     for mirror in list(_ledger.stale):
         if (handle := mirror.handle()) is not None:
             _make_whole(handle)
+
+
+def forget_shards() -> None:
+    make_all_whole()
+    for mirror in list(_ledger.variables.values()):
+        mirror.axis = None
 
 
 def _forget_other_threads() -> None:
@@ -189,47 +205,82 @@ def _forget_other_threads() -> None:
 os.register_at_fork(before=make_all_whole, after_in_child=_forget_other_threads)
 
 
-def outdated(wholes: Iterable[tuple[Mirror, Tensor]]) -> list[copies.Delivery]:
-    """What to send for a call that uses these whole, and may write them. They count as sent."""
-    deliveries = []
-    for mirror, given in wholes:
-        if not mirror.is_current:
-            mirror.is_current = True  # first, so that a write from now on is not missed
-            if mirror.kind:
-                _make_whole(given)
-            value = private.read_variable(given, mirror.kind.dtype) if mirror.kind else given
-            deliveries.append(copies.Delivery(mirror.number, mirror.kind, value))
-            if not mirror.was_sent:
-                mirror.was_sent = True
-                weakref.finalize(mirror, orders.later, copies.free, mirror.number).atexit = False
-        mirror.version = None
-    return deliveries
+def to_send(missing: Uses) -> tuple[list[copies.Delivery], list[tuple[sharded.Move, Tensor]]]:
+    """For copies that are out of date: what to send, and what to gather from its shards. From
+    now on they count as current."""
+    deliveries, gathers = [], []
+    for mirror, given in missing:
+        mirror.is_current = True  # first, so that a write from now on is not missed
+        _free_with(mirror)
+        if (axis := mirror.axis) is not None and mirror.kind:
+            move = sharded.Move(mirror.number, mirror.kind, mirror.shape, axis, None)
+            gathers.append((move, given))
+            continue
+        if mirror.handle:
+            orders.later(sharded.keep_only, mirror.number, None)
+        value = private.read_variable(given, mirror.kind.dtype) if mirror.kind else given
+        deliveries.append(copies.Delivery.of(mirror.number, mirror.kind, value))
+    return deliveries, gathers
+
+
+def note_whole_writes(written: Iterable[Mirror]) -> None:
+    """Each rank is about to write its own whole copy of these, and rank 0's are not stale."""
+    for mirror in written:
+        mirror.may_differ = True
+        if mirror.axis is not None:
+            mirror.axis = None
+            orders.later(sharded.keep_only, mirror.number, None)
+
+
+def _free_with(mirror: Mirror) -> None:
+    if not mirror.was_sent:
+        mirror.was_sent = True
+        weakref.finalize(mirror, orders.later, copies.free, mirror.number).atexit = False
+
+
+@dataclass
+class Step:
+    cuts: list[tuple[sharded.Move, Tensor | None]]  # to make first, each with rank 0's value
+    counts: list[bool]  # for each variable in shards: whether the step's write stands
 
 
 @contextlib.contextmanager
 def stepping(
-    sharded: Sequence[tuple[Mirror, Tensor]], others: Iterable[Mirror]
-) -> Iterator[dict[Mirror, int]]:
-    """Around a step. Other threads wait for its end before they write any of these variables.
-
-    The caller enters the new version of each variable whose shards have changed.
-    """
-    versions: dict[Mirror, int] = {}
-    cut = [mirror for mirror, _ in sharded]
+    number: int, cut: Uses, axes: Collection[int], others: Iterable[Mirror]
+) -> Iterator[Step]:
+    """Around a step that keeps `cut` in shards along these axes. Other threads wait for its end
+    before they write any of these variables."""
+    mirrors, step = [mirror for mirror, _ in cut], Step([], [False] * len(cut))
     with _ledger.lock:
         if cut:
             _ledger.lock.wait_for(
-                lambda: all(s.isdisjoint(cut) for s in _ledger.in_use), _patience()
+                lambda: all(s.isdisjoint(mirrors) for s in _ledger.in_use), _patience()
             )
-        _ledger.stepping = [*cut, *others]
+        _ledger.stepping, _ledger.step = [*mirrors, *others], number
+    recut = [(m, handle, axis) for (m, handle), axis in zip(cut, axes) if m.axis != axis]
     try:
-        yield versions
+        step.cuts = list(itertools.starmap(_cutting, recut))
+        yield step
     finally:
         with _ledger.lock:
-            for mirror, handle in sharded:
-                if mirror in versions:
-                    mirror.is_current, mirror.version = False, versions[mirror]
-                    mirror.handle = weakref.ref(handle)
+            for (mirror, handle), axis, counts in zip(cut, axes, step.counts):
+                mirror.is_current = False
+                if counts:
+                    mirror.axis, mirror.handle = axis, weakref.ref(handle)
                     _ledger.stale.add(mirror)
-            _ledger.stepping = ()
+            _ledger.stepping, _ledger.step = (), None
             _ledger.lock.notify_all()
+        if cut:
+            orders.later(sharded.end_step)
+        for mirror, _, _ in recut:
+            orders.later(sharded.keep_only, mirror.number, mirror.axis)
+
+
+def _cutting(mirror: Mirror, handle: Tensor, axis: int) -> tuple[sharded.Move, Tensor | None]:
+    assert mirror.kind
+    _free_with(mirror)
+    value = None
+    if (source := mirror.axis) is None:
+        value = private.read_variable(handle, mirror.kind.dtype)
+        mirror.shape = tuple(value.shape)
+    return sharded.Move(mirror.number, mirror.kind, mirror.shape, source, axis), value

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from matex_comm.runtime import arrays, world
+from matex_comm.runtime import arrays
 from matex_comm.serving import orders, tasks
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.private import Tensor
@@ -71,8 +71,7 @@ def completed(args: Sequence[Tensor], places: Sequence[int] | None = None) -> li
     args = list(args)
     for place, (key, index) in among(args).items():
         if places is None or place in places:
-            asked = [tasks.submit(r, _fetch, key, index) for r in range(1, world.current().size)]
-            parts = [np.asarray(own_rows(args[place])), *(task.result() for task in asked)]
+            parts = [np.asarray(own_rows(args[place])), *tasks.ask_workers(_fetch, key, index)]
             whole = np.concatenate([part for part in parts if part is not None and len(part)])
             args[place] = private.adopt_array(whole, args[place].dtype)
     return args

@@ -13,7 +13,7 @@ from matex_comm.tensorflow.calls import plans
 from matex_comm.tensorflow.graphs import ir, shipping
 from matex_comm.tensorflow.partition import sourcing
 from matex_comm.tensorflow.private import Tensor
-from matex_comm.tensorflow.served import copies, resident
+from matex_comm.tensorflow.served import copies, resident, sharded
 
 _config, _determinism = tf.config, private.determinism
 # What the script may have changed of how TensorFlow computes: how to get each, and to set it.
@@ -58,10 +58,11 @@ class Call(NamedTuple):
     """One call of an installed graph."""
 
     graph: int
-    number: int = 0  # its shards' new version, and the name of what a pair keeps
+    number: int = 0  # the name of its step, and of what a pair keeps
     mirrors: dict[int, int] = {}  # by place: the number of each argument that the workers have
-    labels: list[Any] = []  # of those that rank 0 sends first
-    shards: dict[int, int | None] = {}  # by place: the version to begin with; None to cut anew
+    labels: list[copies.Label] = []  # of those that rank 0 sends first
+    gathers: list[sharded.Move] = []  # of those that are then made whole from their shards
+    cuts: list[sharded.Move] = []  # and of those that are then cut
     resident: dict[int, tuple[Any, int]] = {}
     device: str = ""
 
@@ -70,6 +71,7 @@ class Call(NamedTuple):
 class _Installed:
     runnable: plans.Runnable
     blanks: list[Tensor]  # for the arguments
+    axes: dict[int, int]
 
 
 _graphs: dict[int, _Installed] = {}
@@ -83,46 +85,62 @@ def lacking(ops: list[str]) -> list[str]:
 def install(number: int, frozen: bytes, rows: int | None, sources: sourcing.Sources) -> None:
     if plan := plans.agreed(lambda: shipping.thaw(frozen), "", rows, sources):
         runnable = plans.Runnable(plan, has_results=False)
-        _graphs[number] = _Installed(runnable, _blanks(runnable.args))
+        _graphs[number] = _Installed(runnable, _blanks(runnable.args), shard_axes(runnable))
 
 
 def uninstall(number: int) -> None:
     _graphs.pop(number, None)
 
 
+def shard_axes(runnable: plans.Runnable) -> dict[int, int]:
+    """By place: the axis along which each argument that is in shards is cut."""
+    args = enumerate(runnable.args)
+    return {place: arg.attr(ir.SHARD_AXIS, 0) for place, arg in args if arg.attr(ir.SHARD)}
+
+
 def forward(call: Call) -> None:
     installed = _graphs[call.graph]
-    copies.receive(call.labels)
+    if installed.axes:
+        copies.empty(map(call.mirrors.__getitem__, installed.axes))
+    _receive(call)
+    for move in call.cuts:
+        sharded.cut(move)
     args = list(installed.blanks)
     for place, number in call.mirrors.items():
-        args[place] = copies.wholes[number]
+        if place not in installed.axes:
+            args[place] = copies.wholes[number]
     for place, (key, index) in call.resident.items():
         args[place] = resident.kept_rows(key, index, args[place].dtype)
     with _on(call.device):
-        _, kept = on_shards(installed.runnable, call, args)
+        _, kept = installed.runnable.forward(with_shards(args, call, installed.axes))
     if installed.runnable.is_pair:
         _kept[call.number] = kept
 
 
-def on_shards(
-    runnable: plans.Runnable, call: Call, args: list[Tensor]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Run a rank's graph, with its own rows in the place of each variable that is in shards."""
-    dtypes = {place: tf.as_dtype(runnable.args[place].attr(ir.SHARD)) for place in call.shards}
-    for place, version in call.shards.items():
-        args[place] = copies.load_shard(call.mirrors[place], version, args[place], dtypes[place])
-    try:
-        return runnable.forward(args)
-    finally:
-        for place in call.shards:
-            copies.keep_shard(call.mirrors[place], call.number, dtypes[place])
+def with_shards(args: list[Tensor], call: Call, axes: dict[int, int]) -> list[Tensor]:
+    """The arguments, with this rank's shard in the place of each variable that is in shards."""
+    if axes:
+        args, keys = list(args), shard_keys(call, axes)
+        for place, handle in zip(axes, sharded.begin_step(call.number, keys)):
+            args[place] = handle
+    return args
+
+
+def shard_keys(call: Call, axes: dict[int, int]) -> list[sharded.Key]:
+    return [(call.mirrors[place], axis) for place, axis in axes.items()]
 
 
 def backward(call: Call) -> None:
     runnable = _graphs[call.graph].runnable
-    copies.receive(call.labels)
+    _receive(call)
     with _on(call.device):
         runnable.backward(_blanks(runnable.cotangents), _kept[call.number])
+
+
+def _receive(call: Call) -> None:
+    copies.receive(call.labels)
+    for move in call.gathers:
+        copies.keep(move.number, move.kind, sharded.moved(move))
 
 
 def gather(call: Call) -> None:

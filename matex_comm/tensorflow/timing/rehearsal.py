@@ -17,6 +17,7 @@ from matex_comm.forecast.model import Cluster, Event, Rehearsal
 from matex_comm.runtime import reports, world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.tensorflow.calls import functions
+from matex_comm.tensorflow.served import mirrors
 from matex_comm.tensorflow.sessions import runs
 from matex_comm.tensorflow.timing import profile, steps
 
@@ -86,6 +87,7 @@ def _usual(moments: list[float]) -> list[float]:
 def _start_afresh() -> None:
     functions.forget_plans()
     runs.forget_plans()
+    mirrors.forget_shards()
     watch = steps.current()
     watch.trains.clear()
     watch.anchor = None

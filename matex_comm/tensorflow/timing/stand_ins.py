@@ -9,28 +9,25 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from matex_comm.runtime import patching, world
-from matex_comm.serving import tasks
+from matex_comm.runtime import patching
 from matex_comm.tensorflow import partition, private, xla
 from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.inputs import crews, image_loaders, iterators, tickets
 from matex_comm.tensorflow.partition import sourcing
-from matex_comm.tensorflow.served import copies
+from matex_comm.tensorflow.served import sharded
 from matex_comm.tensorflow.timing import steps
-
-# For each variable that is in shards, by its mirror's number: all its rows, and the job's ranks.
-_cuts: dict[int, tuple[int, int]] = {}
 
 
 def install() -> None:
     patching.wrap(partition, "partition", _partition)
     # No stand-in fits inside an XLA program.
     xla.transport = functools.cache(lambda: None)
-    patching.wrap(copies, "load_shard", _load_shard)
-    patching.wrap(tasks, "submit", _submit)
+    patching.wrap(sharded, "moved", _moved)
+    sharded.fetched = _fetched
     # This process loads all the input, and the forecast divides what the ranks would.
     crews.submit = _declined
     patching.wrap(iterators, "divided", _serial_dataset)
@@ -60,20 +57,16 @@ def _done(result: Any) -> Future[Any]:
     return task
 
 
-def _load_shard(original: Any, number: int, version: int | None, whole: Any, dtype: Any) -> Any:
-    """A new job cuts it anew. The end of the last one has made it whole."""
-    ranks = world.current().size
-    if number not in _cuts or _cuts[number][1] != ranks:
-        version, _cuts[number] = None, (len(private.read_variable(whole, dtype)), ranks)
-    return original(number, version, whole, dtype)
+def _fetched(key: sharded.Key, shape: tuple[int, ...], running: int | None) -> np.ndarray:
+    """The other ranks' shards repeat rank 0's."""
+    return np.take(sharded.rows(key, running), range(shape[key[1]]), key[1], mode="wrap")
 
 
-def _submit(original: Any, rank: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
-    """A worker's shard is as many of rank 0's own rows, and rank 0 has the most."""
-    if function is not copies.rows:
-        return original(rank, function, *args)
-    rows = world.rows_of(rank, *_cuts[args[0]])
-    return _done(copies.rows(*args)[: rows.stop - rows.start])
+def _moved(original: Any, move: sharded.Move, whole: Any = None) -> Any:
+    if move.source is not None:
+        array = _fetched((move.number, move.source), move.shape, None)
+        whole = private.adopt_array(array, move.kind.dtype)
+    return original(move._replace(source=None), whole)
 
 
 def _partition(original: Any, *args: Any, **kwargs: Any) -> partition.Plan:

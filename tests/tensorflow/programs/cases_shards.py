@@ -1,20 +1,24 @@
 """Wide layers between hosts, whose weights and optimizer state stay in shards from step to step."""
 
 import contextlib
+import functools
 import inspect
+import itertools
 import multiprocessing
 import threading
 import time
+from unittest import mock
 
 import numpy as np
+import on_workers
 import tensorflow as tf
-from harness import KERAS_3, around, case, data, fit, keras, layers, main
+from harness import KERAS_3, around, case, data, everywhere, fit, keras, layers, main
 
 from matex_comm import _core
 from matex_comm.runtime import world
-from matex_comm.serving import tasks
-from matex_comm.tensorflow import consistency
-from matex_comm.tensorflow.served import mirrors
+from matex_comm.serving import orders, tasks
+from matex_comm.tensorflow import consistency, private
+from matex_comm.tensorflow.served import mirrors, sharded
 
 optimizers = keras.optimizers
 ROWS, COLUMNS = 523, 530
@@ -61,6 +65,53 @@ def no_weights_or_gradients_travel_until_the_script_reads_them():
     return results
 
 
+def assert_held(variables, wholes, shards):
+    """What each worker has of these variables, in whole copies and in shards, as multiples."""
+    handles = [consistency.variable_of(variable).handle for variable in variables]
+    size = sum(4 * np.prod(variable.shape) for variable in variables)
+    numbers = {mirrors.of_handle(handle).number for handle in handles}
+    for whole, cut in everywhere(on_workers.variable_bytes, numbers):
+        assert whole == wholes * size
+        assert abs(cut * world.current().size / size - shards) < 0.01
+
+
+def moves_of(calls):
+    """The source and the target of each move of a variable, while these run."""
+    with mock.patch.object(sharded, "moved", wraps=sharded.moved) as moved:
+        results = [call() for call in calls]
+    return results, [call.args[0][-2:] for call in moved.call_args_list]
+
+
+@case(divided=0.6, rtol=1e-3)
+def a_worker_has_a_whole_copy_only_while_a_graph_needs_it():
+    kernel, velocity, step = trainer()
+    results, is_job = [step()], world.current().size > 1
+    assert_held([kernel, velocity], wholes=0, shards=1)
+
+    x = data(4000, ROWS)
+    validate = tf.function(lambda: tf.reduce_mean(tf.tanh(x @ kernel) ** 2))
+    more, moves = moves_of([validate, validate, step, step, validate])
+    assert [target for _, target in moves] == [None, None] * is_job
+    assert_held([kernel], wholes=1, shards=1)
+    assert_held([velocity], wholes=0, shards=1)
+
+    results += [more, step(), kernel.numpy()]
+    assert_held([kernel, velocity], wholes=0, shards=1)
+    assert_sharded(velocity)
+    assert not moves_of([step])[1]
+
+    @tf.function
+    def write_whole():  # no variable in a loop is in shards
+        for _ in tf.range(2):
+            kernel.assign_sub(1e-3 * tf.transpose(x) @ tf.tanh(x @ kernel) / len(x))
+
+    write_whole()
+    assert_held([kernel], wholes=1, shards=0)
+    results.append(step())
+    assert_held([kernel, velocity], wholes=0, shards=1)
+    return results, kernel, velocity
+
+
 def train_with(optimizer):
     kernel = (keras.Variable if KERAS_3 else tf.Variable)(data(ROWS, COLUMNS) / 20)
     optimizer.build([kernel])
@@ -78,7 +129,7 @@ def train_with(optimizer):
 
 @case(divided=0.1, rtol=2e-3)
 def every_optimizer_on_shards():
-    results, sharded = {}, set()
+    results, in_shards = {}, set()
     for name, kind in sorted(vars(optimizers).items()):
         is_optimizer = inspect.isclass(kind) and issubclass(kind, optimizers.Optimizer)
         if not is_optimizer or "Optimizer" in name:
@@ -87,9 +138,9 @@ def every_optimizer_on_shards():
         options = {"epsilon": 1e-3} if "epsilon" in inspect.signature(kind).parameters else {}
         optimizer = kind(**options, **({"learning_rate": 1e-5} if name == "Lion" else {}))
         kernel = train_with(optimizer)
-        sharded.update([name] if is_stale(kernel) else [])
+        in_shards.update([name] if is_stale(kernel) else [])
         results[name] = kernel.numpy(), [variable.numpy() for variable in optimizer.variables]
-    assert {"Adam", "AdamW", "Lion", "RMSprop", "SGD"} <= sharded or world.current().size == 1
+    assert {"Adam", "AdamW", "Lion", "RMSprop", "SGD"} <= in_shards or world.current().size == 1
     return results
 
 
@@ -263,6 +314,24 @@ def one_function_for_several_variables():
     losses = [step(data(7, ROWS), kernel) for kernel in (first, second, first, first, second)]
     assert_sharded(first, second)
     return losses, first, second
+
+
+@case(divided=None)
+def a_variable_is_cut_along_any_axis_and_anew_along_another():
+    value, axes = data(5, 7, 4), [None, 1, 2, 0, 1]
+    if world.current().size == 1:
+        return [value] * 2 * (len(axes) - 1)
+    kind, results = private.VariableKind(tf.float32, value.shape, "CPU"), []
+    for source, target in itertools.pairwise(axes):
+        move = sharded.Move(-1, kind, value.shape, source, target)
+        own = [move, tf.constant(value)] if source is None else [move]
+        with orders.turn() as turn:
+            turn.beside((sharded.cut, (move,)), functools.partial(sharded.cut, *own))
+        everywhere(sharded.keep_only, -1, target)
+        results.append(sharded.fetched((-1, target), value.shape, None))
+        results.append(everywhere(sharded.moved, move._replace(source=target, target=None)))
+    everywhere(sharded.keep_only, -1, None)
+    return results
 
 
 @case(divided=0.6, rtol=2e-2)
