@@ -33,12 +33,6 @@ def rank_0s(x: Tensor, what: str) -> Tensor:
     return _run("MatexAgree", [LOCKSTEP], {"root": tf.constant(0, tf.int64), "x": [x]}, what)[0]
 
 
-def deal(x: Tensor, shape: Tensor, begin: Tensor, size: Tensor, what: str) -> Tensor:
-    """A slice of all ranks' parts, joined along the first axis. Each rank asks for its own."""
-    inputs = {"x": x, "shape": shape, "begin": begin, "size": size}
-    return _run("MatexDeal", [LOCKSTEP], inputs, what, number=len(shape))[0]
-
-
 def same(xs: list[Tensor], what: str) -> Tensor:
     """Whether the tensors are bit for bit the same on all ranks."""
     return tf.reshape(_run("MatexSame", [LOCKSTEP], {"x": xs}, what)[0], [])

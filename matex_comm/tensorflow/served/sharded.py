@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from matex_comm import _core
 from matex_comm.runtime import arrays, world
 from matex_comm.serving import tasks
-from matex_comm.tensorflow import ops, private
+from matex_comm.tensorflow import private
 from matex_comm.tensorflow.private import Tensor
 
 Key = tuple[int, int]  # the number of a variable's mirror, and the axis along which it is cut
@@ -54,21 +55,27 @@ def cut(move: Move, whole: Tensor | None = None) -> None:
 
 def moved(move: Move, whole: Tensor | None = None) -> Tensor:
     """A collective that gives each rank what it is to hold, and sends it no more than that."""
-    start, size = [0] * len(move.shape), list(move.shape)
-    if move.target is not None:
-        rows = world.rows_of(world.current().rank, size[move.target])
-        start[move.target], size[move.target] = rows.start, rows.stop - rows.start
-    held = tf.zeros([0], move.kind.dtype) if whole is None else whole
-    order = list(range(len(size)))  # the core joins the ranks' parts along the first axis
-    with private.record.stop_recording(), tf.device("CPU"):
-        if move.source is not None:
-            order[0], order[move.source] = move.source, 0
-            held = tf.transpose(_read((move.number, move.source)), order)
-        shape, begin, lengths = (
-            tf.constant([each[axis] for axis in order]) for each in (move.shape, start, size)
-        )
-        mine = ops.deal(held, shape, begin, lengths, "the sending of a variable")
-        return tf.transpose(mine, order)
+    rank, (wanted_start, wanted_size) = world.current().rank, _box(move.shape, move.target)
+    if move.source is not None:
+        held = private.view_of(_read((move.number, move.source)))
+    elif rank == 0:
+        held = private.view_of(whole)
+    else:
+        held = np.empty([0] * len(move.shape), move.kind.dtype.as_numpy_dtype)
+    held_start, _ = _box(move.shape, move.source)
+    box = np.array([world.current().size, 0, 1, *held_start, *wanted_start, *wanted_size], np.int64)
+    mine, shape = arrays.aligned(wanted_size, held.dtype), np.array(held.shape, np.int64)
+    _core.move(arrays.bytes_of(mine), arrays.bytes_of(held), box, shape, 0, held.itemsize, False)
+    return private.adopt_array(mine, move.kind.dtype)
+
+
+def _box(shape: tuple[int, ...], axis: int | None) -> tuple[list[int], tuple[int, ...]]:
+    """The start and the size of this rank's shard along that axis, or else of the whole."""
+    start, size = [0] * len(shape), list(shape)
+    if axis is not None:
+        rows = world.rows_of(world.current().rank, shape[axis])
+        start[axis], size[axis] = rows.start, rows.stop - rows.start
+    return start, tuple(size)
 
 
 def keep_only(number: int, axis: int | None) -> None:
