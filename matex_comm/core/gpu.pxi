@@ -1,130 +1,158 @@
-# The same collectives on a GPU's buffers: by NCCL on the program's stream, or else staged through
-# pinned buffers. NCCL, like the CUDA driver, is found at run time.
+# The collectives on a GPU's buffers: by NCCL, or else staged through pinned buffers.
+#
+# NCCL checks nothing, and cannot be aborted and go on. So the hosts exchange headers before a
+# program's first collective, when a rank that has failed can still call the step off, and again at
+# its end, to prove that all have queued the same. Neither exchange waits for a GPU. A gather or a
+# move makes one more, as it needs the other ranks' sizes.
 
-cdef struct UniqueId:
-    char[128] data
+cdef struct Underway:  # a bucket that NCCL sums
+    void* event
+    uint64_t addresses  # a hash of its pieces'
 
-cdef struct Nccl:
-    int (*GetUniqueId)(UniqueId*) noexcept nogil
-    int (*CommInitRank)(void**, int, UniqueId, int) noexcept nogil
-    int (*GroupStart)() noexcept nogil
-    int (*GroupEnd)() noexcept nogil
-    int (*AllReduce)(const void*, void*, size_t, int, int, void*, void*) noexcept nogil
-    int (*Broadcast)(const void*, void*, size_t, int, int, void*, void*) noexcept nogil
-    void* communicator  # NULL while NCCL is not in use
-
-cdef enum:  # from nccl.h
-    NCCL_SUM = 0
-    NCCL_UINT8 = 1
-
-cdef Nccl nccl
-cdef int[24] nccl_types  # by TensorFlow's number for the scalar; 0 where NCCL has none
 cdef Buffer[MAX_SLOTS + 1] stages  # one for each bucket, and one for the blocking collectives
+cdef Underway[MAX_SLOTS] underway
 
 
-cdef inline void on_gpu(int error) noexcept nogil:
-    if error:
-        halt(GPU_FAILED, error)
-
-
-cdef void by_nccl(Call* call, Piece* pieces, int count, Rows rows, void* stream) noexcept nogil:
-    """The hosts compare what they enqueue, which waits for no GPU. The stream orders the rest."""
-    cdef uint64_t signature = mix(call.action, call.dtype)
-    cdef int i, scalar = scalar_of(call.dtype)
-    cdef char* at = pieces[0].data
-    if call.action == AWAIT_PIECES:
-        counters.rounds += call.check
-        return
-    for i in range(count):
-        signature = mix(signature, pieces[i].size)
-        rows.size += 0 if call.action == GATHER_PIECE else pieces[i].size
-    enter(call.what)
-    if not exchange(signature, rows.size, NULL, 0):
-        leave(0)
-        return
-    on_gpu(nccl.GroupStart())
-    if call.action == GATHER_PIECE:
-        for i in range(job.size):
-            on_gpu(nccl.Broadcast(at, at, headers[i].value, NCCL_UINT8, i, nccl.communicator, stream))
-            at += headers[i].value
-    else:
-        for i in range(count):
-            on_gpu(nccl.AllReduce(
-                pieces[i].data, pieces[i].data, pieces[i].size // width_of(scalar),
-                nccl_types[scalar], NCCL_SUM, nccl.communicator, stream,
-            ))
-    on_gpu(nccl.GroupEnd())
-    leave(rows.size)
-
-
-cdef void staged(Call* call, Piece* pieces, int count, Rows rows, void* stream) noexcept nogil:
-    cdef Buffer* stage = &stages[call.slot if call.action >= START_PIECES else <int>MAX_SLOTS]
-    cdef Piece* copies = <Piece*>calloc(count, sizeof(Piece))
+cdef void staged(Task* task, void* stream) noexcept nogil:
+    cdef int action = task.call.action, i
+    cdef bint is_bucket = action == START_PIECES or action == AWAIT_PIECES
+    cdef Buffer* stage = &stages[task.call.slot if is_bucket else <int>MAX_SLOTS]
+    cdef Piece* pieces = task.pieces
+    cdef Task mirror = task[0]
     cdef int64_t size = LINE, at = 0
-    cdef int i
-    if copies == NULL:
-        halt(NO_MEMORY, count * sizeof(Piece))
-    for i in range(count):
+    mirror.pieces = <Piece*>allocate(task.count * sizeof(Piece))
+    for i in range(task.count):
         size += round_up(pieces[i].size, LINE)
-    if call.action == START_PIECES:
-        abandon_bucket(&buckets[call.slot])
+    if action == START_PIECES:
+        abandon_bucket(&buckets[task.call.slot])
     reserve(stage, PRIVATE, size)
-    for i in range(count):
-        copies[i] = Piece(stage.data + at, pieces[i].size)
+    for i in range(task.count):
+        mirror.pieces[i] = Piece(stage.data + at, pieces[i].size)
         at += round_up(pieces[i].size, LINE)
-        if call.action != AWAIT_PIECES and pieces[i].size:
-            on_gpu(cuda.to_host(copies[i].data, pieces[i].data, pieces[i].size, stream))
+        if pieces[i].size and action != AWAIT_PIECES and (action != MOVE_PIECE or i):
+            on_gpu(cuda.to_host(mirror.pieces[i].data, pieces[i].data, pieces[i].size, stream))
     on_gpu(cuda.synchronize(stream))
-    on_host(call, copies, count, rows)
-    for i in range(count):
-        if call.action != START_PIECES and pieces[i].size:
-            on_gpu(cuda.to_device(pieces[i].data, copies[i].data, pieces[i].size, stream))
+    on_host(&mirror)
+    for i in range(task.count):
+        if pieces[i].size and action != START_PIECES and is_written(task, i):
+            on_gpu(cuda.to_device(pieces[i].data, mirror.pieces[i].data, pieces[i].size, stream))
     on_gpu(cuda.synchronize(stream))
-    free(copies)
+    free(mirror.pieces)
 
 
-cdef void on_device(Call* call, Piece* pieces, int count, Rows rows, void* stream) noexcept nogil:
-    cdef void* previous
-    on_gpu(cuda.push(cuda.context) if cuda.context != NULL else -1)
-    if nccl.communicator != NULL and (call.action == GATHER_PIECE or nccl_types[scalar_of(call.dtype)]):
-        by_nccl(call, pieces, count, rows, stream)
-    else:
-        staged(call, pieces, count, rows, stream)
-    cuda.pop(&previous)
-
-
-def load_nccl(path):
-    """Find NCCL's functions, and return an id with which a communicator can start."""
-    cdef void* library = open_library(path)
-    cdef UniqueId unique
+cdef uint64_t addresses_of(Task* task) noexcept nogil:
+    cdef uint64_t addresses = 0
     cdef int i
-    names = "GetUniqueId CommInitRank GroupStart GroupEnd AllReduce Broadcast".split()
-    for i in range(len(names)):
-        bind(library, "nccl" + names[i], <void**>&nccl + i)
-    numbers = {UINT8: 1, UINT32: 3, UINT64: 5, FLOAT16: 6, FLOAT32: 7, FLOAT64: 8, BFLOAT16: 9}
-    for scalar, number in numbers.items():
-        nccl_types[scalar] = number
-    memset(&unique, 0, sizeof(unique))
-    if job.rank == 0 and (error := nccl.GetUniqueId(&unique)):
-        raise OSError(f"ncclGetUniqueId gave error {error}")
-    return unique.data[:sizeof(unique)]
+    for i in range(task.count):
+        addresses = mix(addresses, <uint64_t>task.pieces[i].data if task.pieces[i].size else 0)
+    return addresses
 
 
-def start_nccl(bytes identity):
-    """All ranks call this with rank 0's id, each with a GPU of its own."""
-    cdef UniqueId unique
-    cdef void* previous
-    cdef int error
-    memcpy(unique.data, <const char*>identity, min(sizeof(unique), <size_t>len(identity)))
-    with nogil:
-        enter("the start of NCCL")
-        on_gpu(cuda.push(cuda.context))
-        error = nccl.CommInitRank(&nccl.communicator, job.size, unique, job.rank)
-        cuda.pop(&previous)
+cdef int64_t queue_sums(Task* task, void* stream) noexcept nogil:
+    """Returns the bytes sent, as the next two do."""
+    cdef int i, scalar = scalar_of(task.call.dtype)
+    cdef int64_t sent = 0
+    cdef Piece* piece
+    for i in range(task.count if has_no_terms(task) else 0):
+        if task.pieces[i].size:
+            on_gpu(driver.MemsetD8Async(task.pieces[i].data, 0, task.pieces[i].size, stream))
+    in_group(nccl.GroupStart())
+    for i in range(task.count):
+        piece = &task.pieces[i]
+        sent += piece.size
+        if piece.size:
+            in_group(nccl.AllReduce(
+                piece.data, piece.data, piece.size // width_of(scalar), nccl.types[scalar],
+                NCCL_SUM, nccl.communicator, stream,
+            ))
+    end_group()
+    return sent
+
+
+cdef int64_t queue_gather(Task* task, void* stream) noexcept nogil:
+    cdef char* at = task.pieces[0].data
+    cdef int64_t total = 0
+    cdef int rank
+    if not exchange(queue.history, task.numbers[2] * task.call.width, NULL, 0):
+        return 0
+    for rank in range(job.size):
+        total += headers[rank].value
+    if total != task.pieces[0].size:
+        halt(MISMATCH, 0)
+    in_group(nccl.GroupStart())
+    for rank in range(job.size):
+        if headers[rank].value:
+            in_group(nccl.Broadcast(at, at, headers[rank].value, NCCL_UINT8, rank, nccl.communicator, stream))
+        at += headers[rank].value
+    end_group()
+    return headers[job.rank].value
+
+
+cdef int64_t queue_bucket(Task* task, void* stream) noexcept nogil:
+    """It is summed on a stream of its own, while backprop goes on."""
+    cdef Underway* bucket = &underway[task.call.slot]
+    cdef int64_t sent
+    if bucket.event == NULL:
+        on_gpu(driver.EventCreate(&bucket.event, CUDA_EVENT_DISABLE_TIMING))
+    on_gpu(driver.EventRecord(bucket.event, stream))
+    on_gpu(driver.StreamWaitEvent(queue.stream, bucket.event, 0))
+    sent = queue_sums(task, queue.stream)
+    on_gpu(driver.EventRecord(bucket.event, queue.stream))
+    bucket.addresses = addresses_of(task)
+    return sent
+
+
+cdef void by_nccl(Task* task, void* stream) noexcept nogil:
+    cdef int action = task.call.action, i
+    cdef int64_t sent = 0
+    enter(task.call.what)
+    queue.history = mix(mix(queue.history if queue.is_open else 0, action), task.call.dtype)
+    for i in range(0 if action == MOVE_PIECE else task.count):
+        queue.history = mix(queue.history, task.pieces[i].size)
+    if action == AWAIT_PIECES:
+        if underway[task.call.slot].addresses != addresses_of(task):
+            halt(MOVED, 0)
+        on_gpu(driver.StreamWaitEvent(stream, underway[task.call.slot].event, 0))
+        counters.rounds += task.call.flag
+    elif action == GATHER_PIECE:
+        sent = queue_gather(task, stream)
+    elif action == MOVE_PIECE:
+        sent = queue_move(task, stream)
+    elif queue.is_open or exchange(queue.history, 0, NULL, 0):
+        sent = queue_sums(task, stream) if action == SUM_PIECES else queue_bucket(task, stream)
+    if not (aborts.is_known or queue.is_open):
+        queue.settled, queue.is_open = aborts.settled, True
+    on_gpu(driver.EventRecord(queue.latest, stream))
+    store_release(&queue.latest_at, now())
+    leave(sent)
+
+
+cdef void end_program(const char* what) noexcept nogil:
+    if queue.is_open:
+        enter(what)
+        if exchange(queue.history, 0, NULL, 0):
+            queue.is_open = False
         leave(0)
-    if error:
-        raise OSError(f"ncclCommInitRank gave error {error}")
 
 
-def give_nccl_up():
-    nccl.communicator = NULL
+cdef bint suits_nccl(Task* task) noexcept nogil:
+    """NCCL's messages only copy, and we have no kernel that could add what they bring."""
+    if task.call.action == MOVE_PIECE:
+        return not task.call.flag
+    return task.call.action == GATHER_PIECE or nccl.types[scalar_of(task.call.dtype)]
+
+
+cdef void on_device(Task* task, void* stream) noexcept nogil:
+    """The caller has taken the context."""
+    cdef Move move
+    if task.call.action == END_PROGRAM:
+        end_program(task.call.what)
+    elif nccl.is_used and task.numbers[0] <= 1:
+        read_move(&move, task)
+        copy_own_box(&move, task, stream)
+    elif nccl.is_used and suits_nccl(task):
+        by_nccl(task, stream)
+    else:
+        staged(task, stream)
+    if is_stranded():
+        halt(STRANDED, 0)

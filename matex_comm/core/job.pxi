@@ -51,6 +51,8 @@ cdef enum Fault:
     NO_MEMORY
     GPU_FAILED
     MOVED
+    STRANDED
+    NO_GPU_MEMORY
 
 cdef enum Event:
     COLLECTIVE
@@ -58,7 +60,7 @@ cdef enum Event:
     BUCKET_FLIGHT
     BUCKET_WAIT
 
-FAULTS = ["", "mismatch", "mpi", "memory", "gpu", "moved"]
+FAULTS = ["", "mismatch", "mpi", "memory", "gpu", "moved", "stranded", "gpu memory"]
 EVENTS = ["collective", "start", "flight", "wait"]
 
 cdef struct Job:

@@ -1,9 +1,8 @@
 # The custom call through which an XLA program reaches our collectives. The structs are the leading
 # fields of those in xla/ffi/api/c_api.h, which have not moved since its version 0.1.
 #
-# Operand 0 only orders the calls. Operand 1 is empty, and its lengths are the call's parameters, as
-# the host can read those even of a GPU's buffer: the ranks that take part, then a gather's offset
-# and count. Each further operand shares its buffer with a result.
+# Operand 0 only orders the calls. Operand 1 is empty, and its inner lengths are the task's numbers.
+# The further operands are its pieces, and each that is written shares its buffer with a result.
 
 cdef struct Version:
     size_t struct_size
@@ -94,39 +93,38 @@ cdef void* handle(Frame* frame, bint is_on_device) noexcept nogil:
     """Returns NULL, or an error of XLA's."""
     cdef StreamQuery query = StreamQuery(sizeof(StreamQuery), NULL, frame.context, NULL)
     cdef Failure failure = Failure(sizeof(Failure), NULL, ABORT_MESSAGE, ABORTED)
-    cdef Call call
-    cdef Piece* pieces
-    cdef XlaBuffer* result
-    cdef int64_t* parameters
-    cdef Rows rows
+    cdef XlaBuffer* operand
+    cdef Task task
     cdef void* error
-    cdef int i, count
+    cdef int i
     if frame.question != NULL and frame.question.kind == 1:
         frame.question.metadata.version, frame.question.metadata.traits = xla.version, 0
         return NULL
-    parameters, count = frame.operands.items[1].dims, frame.results.size - 1
-    if parameters[0] <= 1:
+    memset(&task, 0, sizeof(Task))
+    memcpy(&task.call, frame.attributes.values[0].data, min(frame.attributes.values[0].size, sizeof(Call) - 1))
+    operand = frame.operands.items[1]
+    for i in range(operand.rank - 2):
+        task.numbers[i] = number_in(operand.dims[i + 1])
+    if is_idle(&task):
         return NULL
     if is_on_device:
         error = xla.get_stream(&query)
         if error != NULL:
             return error
-    memset(&call, 0, sizeof(Call))
-    memcpy(&call, frame.attributes.values[0].data, min(frame.attributes.values[0].size, sizeof(Call) - 1))
-    pieces = <Piece*>calloc(count, sizeof(Piece))
-    if pieces == NULL:
-        halt(NO_MEMORY, count * sizeof(Piece))
-    for i in range(count):
-        result = frame.results.items[i + 1]
-        pieces[i] = Piece(result.data, result.dims[0] * call.width)
-        if pieces[i].size and result.data != frame.operands.items[i + 2].data:
+    task.count = frame.results.size - 1 + (task.call.action == MOVE_PIECE)
+    task.pieces = <Piece*>allocate(task.count * sizeof(Piece))
+    for i in range(task.count):
+        operand = frame.operands.items[i + 2]
+        task.pieces[i] = Piece(operand.data, operand.dims[0] * task.call.width)
+        if task.pieces[i].size and is_written(&task, i) and operand.data != frame.results.items[i + 1].data:
             halt(MOVED, 0)
-    rows = Rows(parameters[1] * call.width, parameters[2] * call.width)
     if is_on_device:
-        on_device(&call, pieces, count, rows, query.stream)
+        take_context()
+        on_device(&task, query.stream)
+        leave_context()
     else:
-        on_host(&call, pieces, count, rows)
-    free(pieces)
+        on_host(&task)
+    free(task.pieces)
     return xla.new_error(&failure) if aborts.is_known else NULL
 
 

@@ -120,8 +120,18 @@ def fault(world: World, what: str, kind: str, code: int) -> str:
         )
     if kind == "gpu":
         return (
-            f"CUDA or NCCL gave error {code} on {world.name()} at {what}. Run `matex doctor` under "
-            "the same launcher, with NCCL_DEBUG=WARN."
+            f"CUDA or NCCL gave error {code} on {world.name()} at {what}. A GPU or the network "
+            "may have failed. Run `matex doctor` under the same launcher, with NCCL_DEBUG=WARN."
+        )
+    if kind == "gpu memory":
+        return (
+            f"The GPU of {world.name()} has no room for {code} bytes at {what}. Set "
+            "TF_FORCE_GPU_ALLOW_GROWTH=true, so that TensorFlow does not take all of it."
+        )
+    if kind == "stranded":
+        return (
+            f"A rank failed in the middle of a compiled step, after {world.name()} had handed "
+            "collectives to NCCL, which cannot take them back. Look above for that rank's error."
         )
     if kind == "moved":
         return (

@@ -97,8 +97,10 @@ def on_mock(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mock_gpu")
     run([shutil.which("cc"), "-shared", "-fPIC", PROGRAMS / "mock_gpu.c", "-o", "gpu.so"], folder)
     command = [*launcher(2), sys.executable, PROGRAMS / "mock_gpu.py", folder / "gpu.so"]
+    env = {"CUDA_VISIBLE_DEVICES": "", **PER_RANK}
+    stalls = {"hang": {"MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "20"}}
     return lambda *fault: run(
-        [*command, *fault], folder, {"CUDA_VISIBLE_DEVICES": "", **PER_RANK}, check=not fault
+        [*command, *fault], folder, env | stalls.get("".join(fault), {}), check=not fault
     )
 
 
@@ -107,10 +109,18 @@ def trained(on_mock):
     return json.loads(on_mock().stdout)
 
 
+FAULTS = {
+    "refusal": "CUDA or NCCL gave error 1",
+    "network": "CUDA or NCCL gave error 6 on rank 1",
+    "hang": "at NCCL's collectives on the GPU",
+    "midway": "A rank failed in the middle of a compiled step",
+    "full": "has no room for",
+    "moved": "XLA moved a buffer",
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "says"), [("nccl", "CUDA or NCCL gave error 1"), ("moved", "XLA moved a buffer")]
-)
+@pytest.mark.parametrize(("fault", "says"), FAULTS.items(), ids=FAULTS)
 def test_a_fault_inside_a_program_ends_the_job(on_mock, fault, says):
     result = on_mock(fault)
     assert result.returncode and says in result.stderr
@@ -118,7 +128,7 @@ def test_a_fault_inside_a_program_ends_the_job(on_mock, fault, says):
 
 def test_without_xlas_interface_the_collectives_stay_outside(trained):
     old = trained["old"]
-    assert old["transport"] is None and "MatexSum" in old["ops"]
+    assert old["transport"] is None and "MatexOnGpu" in old["ops"]
     assert "A compiled step runs as many XLA programs" in old["notices"][0]
 
 
@@ -126,22 +136,51 @@ def test_an_embeddings_gradient_is_summed_once_for_all_ranks(trained):
     assert "UnsortedSegmentMin" in trained["own"]["ops"]
 
 
-@pytest.mark.parametrize("case", ["own", "shared", "missing", "wrong", "old"])
+@pytest.mark.parametrize("case", ["own", "not compiled", "shared", "connection", "old"])
 def test_every_way_gives_the_serial_weights(trained, case):
     assert trained[case]["error"] < 1e-5 and trained[case]["identical"]
 
 
-def test_with_nccl_nothing_is_copied_to_the_host(trained):
-    own = trained["own"]
-    assert (own["transport"], own["notices"], own["copied"]) == ("NCCL", [], 0) and own["sums"]
+@pytest.mark.parametrize("case", ["own", "not compiled", "shared"])
+def test_moves_and_replicas_give_what_the_cores_ops_give(trained, case):
+    assert trained[case]["failures"] == []
+
+
+@pytest.mark.parametrize("case", ["own", "not compiled"])
+def test_with_nccl_nothing_is_copied_to_the_host(trained, case):
+    assert (trained["own"]["transport"], trained["own"]["notices"]) == ("NCCL", [])
+    calls, ops = trained[case]["calls"], trained[case]["ops"]
+    assert calls["ncclAllReduce"] and "cuMemcpyDtoHAsync" not in calls
+    assert not {"MatexStart", "MatexWait"} & {*ops}
+
+
+@pytest.mark.parametrize("case", ["own", "not compiled"])
+def test_nccl_sums_gradients_beside_backprop(trained, case):
+    assert trained[case]["calls"]["sums beside the computing stream"]
+
+
+def test_the_hosts_meet_twice_in_a_program_however_many_sums_it_has(trained):
+    """And once before it, to compare their data."""
+    assert trained["exchanges"] == [[3, 2], [3, 7]]
+
+
+@pytest.mark.parametrize("case", ["shared", "connection"])
+def test_without_nccl_buffers_are_staged(trained, case):
+    staged = trained[case]
+    assert staged["transport"] == "pinned buffers" and "ncclAllReduce" not in staged["calls"]
+    assert staged["calls"]["cuMemcpyDtoHAsync"] and staged["pinned"]
 
 
 @pytest.mark.parametrize(
-    ("case", "says"), [("shared", None), ("missing", "no such library"), ("wrong", "a wrong sum")]
+    ("case", "says"),
+    [
+        ("shared", None),
+        ("missing", "no such library"),
+        ("connection", "its first collective gave error 6 on rank 1"),
+        ("silence", "took over 0 s"),
+        ("wrong", "a wrong sum"),
+    ],
 )
-def test_without_nccl_buffers_are_staged(trained, case, says):
-    staged = trained[case]
-    assert (staged["transport"], staged["sums"]) == ("pinned buffers", 0)
-    assert staged["copied"] and staged["pinned"]
-    found = ["NCCL is not used" in notice and says in notice for notice in staged["notices"]]
-    assert found == [True] * bool(says)
+def test_a_start_of_nccl_that_fails_is_said(trained, case, says):
+    found = ["NCCL is not used" in notice and says in notice for notice in trained[case]["notices"]]
+    assert found == [True] * bool(says) and trained[case]["transport"] == "pinned buffers"

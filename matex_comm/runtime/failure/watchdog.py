@@ -47,6 +47,7 @@ class Watchdog:
         self._sending = threading.Lock()
         self._last_inquiry = self._fault_seen = self._last_busy = -math.inf
         self._excused = -math.inf  # no wait before this moment counts towards a stall
+        self._gpu_wait = 0.0  # the seconds for which NCCL has not finished what it was given
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="matex-watchdog", daemon=True)
         self._thread.start()
@@ -185,9 +186,12 @@ class Watchdog:
     def _wait(self) -> Wait:
         """The longest that this rank is in."""
         (waited, what, _, _), (seconds, worker) = _core.watched(), self.task_wait()
-        return Wait(seconds, "a task", worker) if seconds > waited else Wait(waited, what)
+        on_gpu = Wait(self._gpu_wait, "NCCL's collectives on the GPU")
+        waits = Wait(waited, what), Wait(seconds, "a task", worker), on_gpu
+        return max(waits, key=lambda wait: wait.seconds)
 
     def _look(self) -> None:
+        self._gpu_wait = _core.watch_nccl()
         _, what, fault, code = _core.watched()
         if fault:
             self._report_fault(what, fault, code)

@@ -14,7 +14,7 @@ from matex_comm.tensorflow.partition import agreement, sourcing, variables
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
 from matex_comm.tensorflow.partition.costs import WIDE, Prices
-from matex_comm.tensorflow.partition.emission import preludes, programs
+from matex_comm.tensorflow.partition.emission import gpu_ops, preludes, programs
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
 from matex_comm.tensorflow.partition.emission.traffic import Job
 from matex_comm.tensorflow.partition.placements import WHOLE
@@ -32,6 +32,7 @@ class Ranks(NamedTuple):
     on_one_host: bool = True
     rows: int | None = None  # of the data that the graph has been seen to get
     sources: sourcing.Sources | None = None  # None where every rank has run the script
+    has_gpu_op: bool = False  # whether NCCL can serve a graph that is not compiled
 
 
 class Plan(NamedTuple):
@@ -64,6 +65,8 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
             programs.call(caller, node, program.graph)
             if prelude:
                 preludes.insert(caller, node, prelude)
+    if ranks.has_gpu_op and graph.template:  # a TF 1 session may hide the GPU
+        gpu_ops.keep_on_gpu(plan.graph)
     signatures, wants_rows = zip(*((each.signature, each.wants_rows) for each in (plan, *plans)))
     return plan._replace(signature=hash(signatures), wants_rows=any(wants_rows))
 
@@ -74,7 +77,7 @@ def _program(graph: Graph, ranks: Ranks) -> tuple[Plan, Graph | None]:
     if not (programs.has_fixed_sizes(graph, planner) and programs.can_compile(graph, plan.graph)):
         return plan, None
     prelude = preludes.lift(plan.graph)
-    programs.compile_whole(plan.graph)
+    programs.compile_whole(plan.graph, ranks.on_gpu and ranks.overlap)
     return plan, prelude
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 
+import in_place_checks
 import tensorflow as tf
-from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
+from harness import KERAS_3, around, case, data, everywhere, fit, keras, layers, main, plans
 
 from matex_comm import _core
 from matex_comm.runtime import world
@@ -105,6 +106,13 @@ def sizes_that_depend_on_values_keep_the_collectives_outside():
 
     with one_program(expected=False):
         return trained(loss_of, [w], (data(20, 6),))
+
+
+@case(divided=None)
+def moves_and_replicas_inside_a_program():
+    if world.current().size == 1 or not HAS_THE_INTERFACE:
+        return "none"
+    return ", ".join(everywhere(in_place_checks.in_a_program)) or "none"
 
 
 @case

@@ -1,12 +1,13 @@
-/* Stands in for the CUDA driver, NCCL and XLA's CUDA platform. A GPU's memory is the host's, and
-   NCCL's collectives go back to the test, which carries them out with mpi4py. */
+/* Stands in for the CUDA driver, NCCL and XLA's CUDA platform. A GPU's memory is the host's. The
+   calls that have to do with streams go back to mock_nccl.py, with their arguments as words. */
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-long pinned, copied, depth, open_groups;
-int bus;
-int (*on_sum)(void *, size_t, int), (*on_broadcast)(void *, size_t, int);
-static int stream, communicator;
+long pinned;
+int bus, stream;
+int (*hook)(const char *, long *);
+static __thread long depth;
 
 int cuInit(unsigned flags) { return flags; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
@@ -16,30 +17,39 @@ int cuCtxPushCurrent_v2(void *context) { depth++; return context != &pinned; }
 int cuCtxPopCurrent_v2(void **context) { depth--; return 0; }
 int cuMemHostRegister_v2(void *data, size_t size, unsigned flags) { pinned += size; return 0; }
 int cuMemHostUnregister(void *data) { return 0; }
-int cuStreamSynchronize(void *on) { return on != &stream; }
-int cuMemcpyDtoHAsync_v2(void *to, void *from, size_t size, void *on) {
-  copied += size;
-  memcpy(to, from, size);
-  return on != &stream || depth < 1;
-}
-int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t size, void *on) {
-  return cuMemcpyDtoHAsync_v2(to, from, size, on);
-}
+int cuMemAlloc_v2(void **data, size_t size) { return size > 4 << 20 || !(*data = calloc(size, 1)); }
+int cuMemFree_v2(void *data) { free(data); return 0; }
+
+enum { NO_CONTEXT = 201 };
+#define HOOKED(name, parameters, ...) \
+  int name parameters { return depth < 1 ? NO_CONTEXT : hook(#name, (long[7]){__VA_ARGS__}); }
+typedef long P; /* a pointer or a size_t */
+
+HOOKED(cuCtxSynchronize, (void), 0)
+HOOKED(cuStreamCreateWithPriority, (P made, unsigned flags, int priority), made, flags)
+HOOKED(cuStreamSynchronize, (P on), on)
+HOOKED(cuStreamQuery, (P on), on)
+HOOKED(cuStreamWaitEvent, (P on, P event, unsigned flags), on, event)
+HOOKED(cuEventCreate, (P made, unsigned flags), made)
+HOOKED(cuEventRecord, (P event, P on), event, on)
+HOOKED(cuEventQuery, (P event), event)
+HOOKED(cuMemsetD8Async, (P to, unsigned char byte, P size, P on), to, byte, size, on)
+HOOKED(cuMemcpyDtoHAsync_v2, (P to, P from, P size, P on), to, from, size, on)
+HOOKED(cuMemcpyHtoDAsync_v2, (P to, P from, P size, P on), to, from, size, on)
+HOOKED(cuMemcpyDtoDAsync_v2, (P to, P from, P size, P on), to, from, size, on)
+HOOKED(cuMemcpy2DAsync_v2, (P planes, P on), planes, on)
 
 typedef struct { char data[128]; } Id;
 int ncclGetUniqueId(Id *id) { id->data[127] = 7; return 0; }
-int ncclCommInitRank(void **made, int ranks, Id id, int rank) {
-  *made = &communicator;
-  return id.data[127] != 7 || rank >= ranks || depth < 1;
-}
-int ncclGroupStart(void) { open_groups++; return 0; }
-int ncclGroupEnd(void) { return --open_groups; }
-int ncclAllReduce(void *x, void *y, size_t count, int type, int op, void *with, void *on) {
-  return x != y || op || with != &communicator || on != &stream || on_sum(y, count, type);
-}
-int ncclBroadcast(void *x, void *y, size_t count, int type, int root, void *with, void *on) {
-  return x != y || type != 1 || with != &communicator || on != &stream || on_broadcast(y, count, root);
-}
+int ncclCommGetAsyncError(P with, P state) { return hook("ncclCommGetAsyncError", (long[7]){with, state}); }
+HOOKED(ncclCommInitRankConfig, (P made, int ranks, Id id, int rank, P config), made, ranks, id.data[127], rank, config)
+HOOKED(ncclCommAbort, (P with), with)
+HOOKED(ncclGroupStart, (void), 0)
+HOOKED(ncclGroupEnd, (void), 0)
+HOOKED(ncclAllReduce, (P x, P y, P count, int type, int op, P with, P on), x, y, count, type, op, with, on)
+HOOKED(ncclBroadcast, (P x, P y, P count, int type, int root, P with, P on), x, y, count, type, root, with, on)
+HOOKED(ncclSend, (P x, P count, int type, int peer, P with, P on), x, count, type, peer, with, on)
+HOOKED(ncclRecv, (P y, P count, int type, int peer, P with, P on), y, count, type, peer, with, on)
 
 /* XLA's table of functions, but the handler for CUDA is registered for the host. */
 void *real[64];

@@ -8,105 +8,126 @@ import functools
 import json
 import re
 import sys
+import time
 from unittest import mock
 
+import in_place_checks
+import mock_nccl
 import numpy as np
 import tensorflow as tf
 from harness import data, keras, layers, plans
-from mpi4py import MPI
 
 import matex_comm
 from matex_comm import _core
 from matex_comm.runtime import log, world
-from matex_comm.tensorflow import devices, private, xla
-from matex_comm.tensorflow.partition.emission import programs
+from matex_comm.tensorflow import devices, nccl, private, xla
+from matex_comm.tensorflow.partition.emission import gpu_ops, programs
 
 PATH, RANK = sys.argv[1], world.current().rank
-library, communicator = ctypes.CDLL(PATH), MPI.COMM_WORLD.Dup()
-sums, error, FAULT = [], 0, sys.argv[-1]
-Callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-
-
-def view(address, count, dtype):
-    size = count * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
-
-
-@Callback
-def on_sum(address, count, kind):
-    values = view(address, count, {7: "f4", 8: "f8"}[kind])
-    communicator.Allreduce(MPI.IN_PLACE, values)
-    values += error * RANK
-    sums.append(count)
-    return FAULT == "nccl"
-
-
-@Callback
-def on_broadcast(address, count, root):
-    communicator.Bcast(view(address, count, "u1"), root)
-    return 0
+library = ctypes.CDLL(PATH)
+gpu = mock_nccl.Mock(library)
 
 
 def set_up():
-    for name, callback in {"on_sum": on_sum, "on_broadcast": on_broadcast}.items():
-        ctypes.c_void_p.in_dll(library, name).value = ctypes.cast(callback, ctypes.c_void_p).value
     real = ctypes.CDLL(private.XLA_LIBRARY)
     get = getattr(real, "XLA_FFI_GetApi", None) or real._ZN3xla3ffi12GetXlaFfiApiEv
     get.restype = ctypes.c_void_p
     ctypes.memmove(ctypes.addressof(ctypes.c_void_p.in_dll(library, "real")), get(), 11 * 8)
     tf.constant(0)  # TensorFlow chooses its devices
-    private.XLA_LIBRARY, xla._register = PATH, functools.cache(xla._register)
+    private.XLA_LIBRARY = devices.CUDA_DRIVER = PATH
+    xla._register, xla.GPU = functools.cache(xla._register), b"CPU"
     tf.config.get_visible_devices = lambda kind=None: ["a GPU"]
 
 
-def train():
+def train(compiled=True):
     keras.utils.set_random_seed(1)
     stack = [layers.Embedding(5, 4), layers.Flatten(), layers.Dense(6), layers.BatchNormalization()]
     model = keras.Sequential([keras.Input((3,), dtype="int32"), *stack, layers.Dense(2)])
-    model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=True)
+    model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=compiled)
     model.fit(data(14, 3, classes=5), data(14, 2), batch_size=7, verbose=0)
     return np.concatenate([weight.ravel() for weight in model.get_weights()])
 
 
-def run(bus, nccl):
-    notices, copied = [], ctypes.c_long.in_dll(library, "copied")
+def connect(bus=RANK, path=PATH, fault=None):
+    """The transport of programs, and the notices."""
+    notices, gpu.fault = [], fault
     ctypes.c_int.in_dll(library, "bus").value = bus
     devices._choice.address = "host", _core.use_cuda(PATH, 0)
-    _core.give_nccl_up()
+    _core.use_nccl(False)
     xla.transport.cache_clear()
-    with mock.patch.object(log, "notice", notices.append), plans() as graphs:
-        with mock.patch.object(xla, "_nccl_library", lambda: nccl):
-            transport = xla.transport()
-        sums.clear()
-        copied.value = 0
-        weights = train()
+    xla._trials.cache_clear()
+    nccl._library = lambda: path
+    with mock.patch.object(log, "notice", notices.append):
+        return {"transport": xla.transport(), "notices": notices}
+
+
+def run(compiled=True, rewrite=None):
+    gpu.calls.clear()
+    with plans() as graphs:
+        weights = train(compiled)
     return {
-        "transport": transport,
-        "notices": notices,
         "error": float(np.abs(weights - serial).max()),
         "identical": len(set(world.current().allgather(weights.tobytes(), "the test"))) == 1,
-        "sums": len(sums),
-        "copied": copied.value,
+        "calls": dict(gpu.calls),
         "pinned": ctypes.c_long.in_dll(library, "pinned").value,
         "ops": sorted({node.op for graph in graphs for node in graph.walk()}),
+        "failures": rewrite and in_place_checks.failures(rewrite),
     }
 
 
-if FAULT == "moved":  # XLA is not told that the call works in place
-    module = programs._module
-    programs._module = lambda *args: re.sub(r"output_operand_aliases = .*", "", module(*args))
-elif FAULT != "nccl":
-    with matex_comm.alone():
-        serial = train()
+def step_with_sums(count):
+    layer, x = layers.Dense(4), tf.constant(data(8, 4))
+    layer.build(x.shape)
+
+    @tf.function(jit_compile=True)
+    def step(x):
+        for _ in range(count):
+            x = layer(x)
+            x -= tf.reduce_sum(x, 0)
+        return tf.reduce_sum(x)
+
+    step(x)
+    return functools.partial(step, x)
+
+
+def exchanges_in(step):
+    before, sums = _core.statistics()["messages"], gpu.calls["ncclAllReduce"]
+    step()
+    return _core.statistics()["messages"] - before, gpu.calls["ncclAllReduce"] - sums
+
+
+def fail(fault):
+    module, call = programs._module, programs._custom_call
+    if fault == "moved":  # XLA is not told that the call works in place
+        programs._module = lambda task: re.sub(r"output_operand_aliases = .*", "", module(task))
+    connect()
+    gpu.fault = fault
+    if fault == "midway" and RANK:  # its program stops before the end
+        programs._custom_call = lambda b, t, task: call(b, t, task) if task.pieces else [t]
+    if fault == "full":  # the mock has 4 MiB to spare
+        in_place_checks.failures(programs.compile_whole, length=1 << 20)
+    step_with_sums(1)
+    if fault == "midway":
+        _core.settle(True)
+    time.sleep(60)
+
+
+if len(sys.argv) > 2:
+    set_up()
+    sys.exit(fail(sys.argv[2]))
+with matex_comm.alone():
+    serial = train()
 set_up()
-outcomes = {
-    "own": run(RANK, PATH),
-    "shared": run(0, PATH),
-    "missing": run(RANK, "no such library"),
-}
-error = 1
-outcomes["wrong"] = run(RANK, PATH)
+outcomes = {"own": connect() | run(rewrite=programs.compile_whole)}
+outcomes["exchanges"] = [exchanges_in(step_with_sums(count)) for count in (1, 6)]
+outcomes["not compiled"] = run(False, gpu_ops.keep_on_gpu)
+outcomes["shared"] = connect(bus=0) | run(rewrite=programs.compile_whole)
+outcomes["missing"] = connect(path="no such library")
+outcomes["connection"] = connect(fault="connection") | run()
+with mock.patch.object(nccl, "_PATIENCE_SECONDS", 0):
+    outcomes["silence"] = connect(fault="silence")
+outcomes["wrong"] = connect(fault="wrong sums")
 xla._register = lambda: _core.register_with_xla(_core.__file__, b"absent", b"Host")
-outcomes["old"] = run(RANK, PATH)
+outcomes["old"] = connect() | run()
 if RANK == 0:
     print(json.dumps(outcomes))

@@ -4,16 +4,16 @@ XLA drops control edges, so one value runs through all the calls, and through th
 branches that hold any. That same value adds up the multiply-adds, for the core to count after.
 """
 
-import struct
-
 import tensorflow as tf
 
 from matex_comm import _core
 from matex_comm.tensorflow.graphs import ir, reading
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims
-from matex_comm.tensorflow.partition.emission import preludes
+from matex_comm.tensorflow.partition.emission import in_place, preludes
+from matex_comm.tensorflow.partition.emission.in_place import has_ours, is_ours
 from matex_comm.tensorflow.partition.planner import Planner
+from matex_comm.tensorflow.partition.rules import HEAVY
 
 TARGET = "matex_collective"
 _COUNT = "MatexCount"
@@ -43,16 +43,20 @@ def has_fixed_sizes(source: Graph, planner: Planner) -> bool:
 
 def can_compile(source: Graph, graph: Graph) -> bool:
     """Not with a stateful draw or other data of rank 0's, nor with a sum in a loop's condition."""
-    ours = {node.op for node in graph.walk() if _is_ours(node)}
+    ours = {node.op for node in graph.walk() if is_ours(node)}
     conditions = [node.bodies[0] for node in graph.walk() if node.op.endswith("While")]
     draws = any("seed2" in node.attrs for node in source.walk())
-    fits = ours <= {_COUNT, *_core.COMPILED_OPS, *preludes.ARRIVALS} and preludes.can_lift(source)
-    return fits and not draws and not any(map(_has_ours, conditions))
+    fits = ours <= {*_core.COMPILED_OPS, *preludes.ARRIVALS} and preludes.can_lift(source)
+    return fits and not draws and not any(map(has_ours, conditions))
 
 
-def compile_whole(graph: Graph) -> None:
-    """The graph gains a last output, for MatexCount."""
-    tally = _thread(graph, Builder(graph).constant([0, 0], tf.float64))
+def compile_whole(graph: Graph, overlaps: bool = False) -> None:
+    """The graph gains a last output, for MatexCount. With `overlaps`, XLA may not put a bucket's
+    start off until backprop has ended."""
+    communicates = any(is_ours(node) and node.op != _COUNT for node in graph.walk())
+    tally = _thread(graph, Builder(graph).constant([0, 0], tf.float64), overlaps)
+    if communicates:
+        [tally] = _custom_call(Builder(graph), tally, in_place.end(Builder(graph)))
     graph.outputs.append(tally)
     graph.compiled = True
     graph.tidy()
@@ -70,45 +74,48 @@ def call(caller: Graph, node: Node, program: Graph) -> None:
         b.node(_COUNT, b.order_token(), node.outputs[-1])
 
 
-def _is_ours(node: Node) -> bool:
-    return node.op.startswith("Matex")
-
-
-def _has_ours(graph: Graph) -> bool:
-    return any(map(_is_ours, graph.walk()))
-
-
-def _thread(graph: Graph, tally: Value) -> Value:
-    read = {value.node for node in graph.nodes if not _is_ours(node) for value in node.inputs}
+def _thread(graph: Graph, tally: Value, overlaps: bool) -> Value:
+    read = {value.node for node in graph.nodes if not is_ours(node) for value in node.inputs}
     tokens = set(filter(ir.is_order_token, graph.nodes)) - read
     nodes, graph.nodes = graph.nodes, []
     b, changes = Builder(graph), dict[Value, Value]()
-    started: dict[int, tuple[Value, list[Value]]] = {}
+    collectives = in_place.Collectives(b)
     for node in nodes:
         node.inputs = [changes.get(value, value) for value in node.inputs]
         node.control = [
-            source for source in node.control if not (_is_ours(source) or source in tokens)
+            source for source in node.control if not (is_ours(source) or source in tokens)
         ]
         if node.op == _COUNT:
             tally = b("AddV2", tally, node.inputs[1])
-        elif _is_ours(node):
-            tally, results = _collective(b, node, tally, started)
-            changes.update(zip(node.outputs, results))
+        elif is_ours(node):
+            tally, *written = _custom_call(b, tally, collectives.task(node))
+            changes.update(collectives.results(node, written))
         elif node not in tokens:
+            if overlaps and collectives.started and node.op in HEAVY:
+                tally = _hold_back(b, node, tally)
             b.add(node)
-            if any(map(_has_ours, node.bodies)):
-                tally = _pass_through(node, tally)
+            if any(map(has_ours, node.bodies)):
+                tally = _pass_through(node, tally, overlaps)
     graph.substitute(changes)
     return tally
 
 
-def _pass_through(node: Node, tally: Value) -> Value:
+def _hold_back(b: Builder, node: Node, tally: Value) -> Value:
+    """Have an op wait for the calls so far. Its integer inputs may have to be constants."""
+    for place, value in reversed(list(enumerate(node.inputs))):
+        if value.dtype.is_floating:
+            tally, node.inputs[place] = b.node("XlaOptimizationBarrier", [tally, value]).outputs
+            break
+    return tally
+
+
+def _pass_through(node: Node, tally: Value, overlaps: bool) -> Value:
     """Give a loop or a branch one more input and output."""
     loops = node.op.endswith("While")
     for body in node.bodies:
         body.args.append(ir.argument("matex_tally", tf.float64))
         if not (loops and body is node.bodies[0]):
-            last = _thread(body, body.args[-1].outputs[0])
+            last = _thread(body, body.args[-1].outputs[0], overlaps)
             body.outputs.append(last)
     node.inputs.append(tally)
     node.outputs.append(Value(node, len(node.outputs), tf.float64))
@@ -119,72 +126,40 @@ def _pass_through(node: Node, tally: Value) -> Value:
     return node.outputs[-1]
 
 
-def _collective(
-    b: Builder, node: Node, tally: Value, started: dict[int, tuple[Value, list[Value]]]
-) -> tuple[Value, list[Value]]:
-    _, given, *xs = node.inputs
-    zero = b.constant(0, tf.int64)
-
-    def parameters(parts: Value, offset: Value = zero, count: Value = zero) -> Value:
-        return b("Fill", b("Pack", [parts, offset, count, zero]), b.constant(0, tf.float32))
-
-    flat = [b("Reshape", x, b.constant([-1])) for x in xs]
-    shapes = [b("Shape", x, out_type=tf.int64) for x in xs]
-    if node.op == "MatexWait":
-        tally, *flat = _custom_call(b, node, tally, *started.pop(node.attr("number")))
-    elif node.op == "MatexStart":  # its scale is 1, or -1 to pass the bucket through
-        how = parameters(b("AddV2", b.cast(given, tf.int64), b.constant(1, tf.int64)))
-        tally, *flat = _custom_call(b, node, tally, how, flat)
-        started[node.attr("number")] = how, flat
-    elif node.op == "MatexSum":
-        tally, *flat = _custom_call(b, node, tally, parameters(b.item(given, 3)), flat)
-    else:
-        start, stop, total, parts = (b.item(given, place) for place in range(4))
-        mine, count = b("Sub", stop, start), b("Size", xs[0], out_type=tf.int64)
-        before, after = (b("Mul", b("Div", count, mine), n) for n in (start, b("Sub", total, stop)))
-        padded = b("Pad", flat[0], b("Pack", [b("Pack", [before, after])]))
-        tally, *flat = _custom_call(b, node, tally, parameters(parts, before, count), [padded])
-        rows = b("Pack", [b("Mul", b("Div", b.item(shapes[0], 0), mine), total)])
-        rest = b("Slice", shapes[0], b.constant([1]), b.constant([-1]))
-        shapes = [b("ConcatV2", [rows, rest], b.constant(0))]
-    return tally, [b("Reshape", y, shape) for y, shape, _ in zip(flat, shapes, node.outputs)]
-
-
-def _custom_call(b: Builder, node: Node, tally: Value, how: Value, xs: list[Value]) -> list[Value]:
-    """The core's `Call`, and its operands, are described in core/in_place.pxi and core/xla.pxi."""
-    dtype, action = xs[0].dtype, _core.COMPILED_OPS.index(node.op)
-    numbers = action, dtype.as_datatype_enum, dtype.size, node.attr("number"), node.attr("flag")
-    described = struct.pack("5i", *numbers) + node.attr("what").encode()
+def _custom_call(b: Builder, tally: Value, task: in_place.Task) -> list[Value]:
+    """The tally, and the pieces that are written. The operands are described in core/xla.pxi."""
+    written = [piece.dtype for piece in task.pieces[: task.written]]
     return b.node(
         "XlaCallModule",
-        [tally, how, *xs],
+        [tally, task.numbers, *task.pieces],
         version=_MODULE_VERSION,
-        module=_module(described, f"tensor<?x{_TYPES[dtype.name]}>", len(xs)),
-        Tout=[tf.float64, *[dtype] * len(xs)],
-        Sout=[tf.TensorShape([2]), *[tf.TensorShape([None])] * len(xs)],
+        module=_module(task),
+        Tout=[tf.float64, *written],
+        Sout=[tf.TensorShape([2]), *[tf.TensorShape([None])] * len(written)],
         platforms=["CPU"],
         disabled_checks=["platform"],
     ).outputs
 
 
-def _module(described: bytes, vector: str, count: int) -> str:
+def _module(task: in_place.Task) -> str:
     """StableHLO for one call on vectors of any lengths, which XLA fills in as it compiles."""
-    places = range(count)
-    taken = [("%tally", _TALLY), ("%how", "tensor<?x?x?x0xf32>")]
-    taken += [(f"%x{i}", vector) for i in places]
+    count = task.written
+    pieces = [(f"%x{i}", f"tensor<?x{_TYPES[x.dtype.name]}>") for i, x in enumerate(task.pieces)]
+    taken = [("%tally", _TALLY), ("%numbers", f"tensor<0x{'?x' * task.length}0xf32>"), *pieces]
+    given = [taken[0], *pieces[:count]]
     operands = taken + [(f"%shape{i}", "tensor<1xi32>") for i in range(count + 1)]
-    results = ", ".join([_TALLY, *[vector] * count])
+    results = ", ".join(kind for _, kind in given)
     measures = "\n".join(
         f"%n{i} = stablehlo.get_dimension_size {name}, dim = 0 : ({kind}) -> tensor<i32>\n"
         f"%shape{i} = stablehlo.reshape %n{i} : (tensor<i32>) -> tensor<1xi32>"
-        for i, (name, kind) in enumerate([taken[0], *taken[2:]])
+        for i, (name, kind) in enumerate(given)
     )
     aliases = ", ".join(
-        f"#stablehlo.output_operand_alias<output_tuple_indices = [{result}], "
+        f"#stablehlo.output_operand_alias<output_tuple_indices = [{result if count else ''}], "
         f"operand_index = {result + bool(result)}, operand_tuple_indices = []>"
         for result in range(count + 1)
     )
-    escaped = "".join(f"\\{byte:02X}" for byte in described)
+    escaped = "".join(f"\\{byte:02X}" for byte in task.call)
     return f"""module @matex attributes {{jax.uses_shape_polymorphism = true}} {{
       func.func public @main({", ".join(map(": ".join, taken))}) -> ({results}) {{
         {measures}
