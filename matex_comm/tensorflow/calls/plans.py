@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from matex_comm.runtime import log, settings, world
-from matex_comm.tensorflow import ops, partition
+from matex_comm.tensorflow import ops, partition, xla
 from matex_comm.tensorflow.graphs import writing
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition.flow import LATER
@@ -39,6 +39,7 @@ def agreed(
         fuses=job.threads <= _THREADS_BEATEN * job.sharers,  # the core updates on one thread
         byte_cost=0 if on_gpu else job.byte_seconds * job.threads * _MULTIPLY_ADDS_A_SECOND,
         on_gpu=on_gpu,
+        has_gpu_op=on_gpu and xla.has_gpu_op(),
         on_one_host=job.sharers == job.size,
         rows=rows,
         sources=sources,
