@@ -33,6 +33,9 @@ PROGRAMS: dict[str, tuple[str, dict[str, str]]] = {
     "gan": ("gan.py --epochs", {}),
     "graph_network": ("graph_network.py --epochs", {}),
     "feature_space": ("feature_space.py --epochs", {}),
+    "volume": ("volume.py --epochs", {}),
+    "field": ("field.py --epochs", {}),
+    "sequence": ("sequence.py --epochs", {}),
 }
 _CORES = {"one_core": 1, "two_threads": 2, "two_ranks": 2}
 _PATIENCE = 600  # seconds

@@ -22,6 +22,9 @@ PROGRAMS = {
     "GAN": ("gan.py --epochs 1", {}),
     "graph network": ("graph_network.py --epochs 1", {}),
     "FeatureSpace": ("feature_space.py --epochs 1", {}),
+    "volume": ("volume.py --epochs 1 --side 24", {}),
+    "field": ("field.py --epochs 1 --latitudes 46", {}),
+    "sequence": ("sequence.py --epochs 1 --length 512", {}),
 }
 NUMBER = r"-?\d+\.\d+"
 
