@@ -98,6 +98,8 @@ class Tournament:
 
     def _build(self, model: str) -> dict[str, Any]:
         names = self._options.contenders or default_names(self._link.tcp, model)
+        # One that feeds each rank its own rows cannot train on a single sample.
+        names = [name for name in names if CONTENDERS[name].shares <= WORKLOADS[model].batch]
         self._playing = [name for name in names if _python(CONTENDERS[name], self._options)]
         built = {}
         for name in list(self._playing):

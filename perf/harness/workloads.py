@@ -13,6 +13,7 @@ class Workload:
     batch: int  # Global: ranks share it.
     size: int  # The side of an image, the length of a sequence or the number of features.
     adam: bool = False  # Or else momentum.
+    decay: float = 0  # Of the weights, which makes Adam AdamW.
 
 
 # Each is named after its model. `_full` has the paper's images.
@@ -24,16 +25,26 @@ WORKLOADS = {
     "transformer": Workload(batch=48, size=64),
     "mlp": Workload(batch=64, size=2048),
     "segmentation": Workload(batch=16, size=128),
+    "volume": Workload(batch=1, size=96),
+    "field": Workload(batch=2, size=180),
+    "sequence": Workload(batch=1, size=2048),
     "mlp_adam": Workload(batch=64, size=2048, adam=True),
     "transformer_adam": Workload(batch=48, size=64, adam=True),
     "alexnet_full": Workload(batch=64, size=227),
     "googlenet_full": Workload(batch=16, size=224),
     "inception_v3_full": Workload(batch=8, size=299),
     "resnet50_full": Workload(batch=8, size=224),
+    "operator": Workload(batch=1, size=256),
+    "graph": Workload(batch=20_000, size=20_000),
+    "language": Workload(batch=8, size=64, adam=True, decay=0.004),
+    "language_50m": Workload(batch=8, size=64, adam=True),
     "balanced": Workload(batch=5632, size=512),
     "tiny": Workload(batch=64, size=128),
 }
-BY_REQUEST = ("tiny", "balanced", *(name for name in WORKLOADS if name.endswith("_full")))
+BY_REQUEST = (
+    *("operator", "graph", "language", "language_50m", "balanced", "tiny"),
+    *(name for name in WORKLOADS if name.endswith("_full")),
+)
 
 # For the projection: the usual ImageNet images, and global batches that we chose.
 FULL_SIZE = {

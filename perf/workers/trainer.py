@@ -57,7 +57,7 @@ class Trainer:
         tf.keras.utils.set_random_seed(0)
         with exchange.scope():
             model = models.BUILDERS[name](workload.size)
-            optimizer = models.optimizer(workload.adam)
+            optimizer = models.optimizer(workload.adam, workload.decay)
             optimizer.build(model.trainable_variables)
 
         def step(inputs: Any, labels: tf.Tensor) -> None:
