@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TENSORFLOW ?= $(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu,tensorflow)
 RELEASE ?= 2.22
 BUILD_INPUTS := pyproject.toml setup.py matex_comm.pth matex_comm/_core.pyx \
-	$(wildcard matex_comm/core/*.pxi)
+	$(wildcard matex_comm/core/*.pxi matex_comm/core/*/*.pxi)
 # Without bytecode every rank compiles TensorFlow's sources again each time it starts. pip would
 # make it on one core. As for pip, a package's file that does not compile is no error.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' matex_comm $(VENV)/lib || true

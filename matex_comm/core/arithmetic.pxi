@@ -155,12 +155,6 @@ cdef void unfold(void* out, const void* total, int64_t n, int scalar) noexcept n
         memcpy(out, total, n * width_of(scalar))
 
 
-cdef inline void add_halves(const uint16_t* x, uint16_t* out, int n, bint brain) noexcept nogil:
-    cdef int i
-    for i in range(n):
-        out[i] = narrow(widen(out[i], brain) + widen(x[i], brain), brain)
-
-
 cdef uint64_t fingerprint(const char* data, int64_t size) noexcept nogil:
     cdef uint64_t[8] lanes, words
     cdef uint64_t state = size

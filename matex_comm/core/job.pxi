@@ -1,6 +1,5 @@
-# What all parts of the core share: who we are, how we wait, and what we count.
+# What all parts of the core share: who we are, what we count, and a few tools.
 
-from libc.errno cimport errno
 from libc.signal cimport raise_
 from libc.stdint cimport (
     int8_t, int16_t, int32_t, int64_t, intptr_t, uint8_t, uint16_t, uint32_t, uint64_t,
@@ -8,14 +7,17 @@ from libc.stdint cimport (
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy, memset, strlen
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
+from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 
 cdef extern from *:
     """
-    #define load_acquire(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
+    /* The load is sequentially consistent too: of two ranks that each swap and then load, one sees
+       what the other wrote, and wakes it. */
+    #define load_acquire(p) __atomic_load_n(p, __ATOMIC_SEQ_CST)
     #define store_release(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
-    #define atomic_add(p, v) __atomic_fetch_add(p, v, __ATOMIC_ACQ_REL)
-    #define atomic_swap(p, v) __atomic_exchange_n(p, v, __ATOMIC_ACQ_REL)
+    #define atomic_add(p, v) __atomic_fetch_add(p, v, __ATOMIC_SEQ_CST)
+    #define atomic_swap(p, v) __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST)
     """
     int64_t load_acquire(int64_t*) nogil
     void store_release(int64_t*, int64_t) nogil
@@ -41,8 +43,9 @@ cdef extern from "<sched.h>" nogil:
 
 cdef enum:
     LINE = 64  # bytes: a cache line, and the alignment that TensorFlow asks of a tensor
-    WHAT_BYTES = 200
-    EVENT_CAPACITY = 1 << 16
+    MAX_SLOTS = 4096  # for buckets
+
+SLOTS = MAX_SLOTS
 
 cdef enum Fault:
     NO_FAULT
@@ -54,14 +57,7 @@ cdef enum Fault:
     STRANDED
     NO_GPU_MEMORY
 
-cdef enum Event:
-    COLLECTIVE
-    BUCKET_START
-    BUCKET_FLIGHT
-    BUCKET_WAIT
-
 FAULTS = ["", "mismatch", "mpi", "memory", "gpu", "moved", "stranded", "gpu memory"]
-EVENTS = ["collective", "start", "flight", "wait"]
 
 cdef struct Job:
     int rank, size
@@ -74,6 +70,10 @@ cdef struct Job:
 cdef struct Place:  # of a rank
     int host, local_rank
 
+cdef struct Hosts:
+    int* ranks  # all of the job's, by host and then by local rank
+    int* firsts  # where each host's begin among those, and where the last one's end
+
 cdef struct List:  # bytes that grow at the end
     char* data
     int64_t size, room
@@ -83,23 +83,11 @@ cdef struct Counters:
     int64_t repairs, pinned_bytes, unpinned_bytes, allocations
     double divided_arithmetic, arithmetic  # multiply-adds
 
-cdef struct Watch:  # read by the watchdog's thread
-    int64_t since  # when the present wait began; 0 when there is none
-    int64_t fault, code
-    bint is_idle  # the wait is a worker's for its next order, and so no stall
-    char what[WHAT_BYTES]
-
-cdef struct Record:
-    int64_t event, slot, begin, end, size
-    size_t thread
-
 cdef Job job
 cdef Place* places  # by rank
+cdef Hosts hosts
 cdef Counters counters
-cdef Watch watch
-cdef Record* records = NULL
-cdef int64_t records_written = 0, records_read = 0
-cdef pthread_mutex_t records_lock, arithmetic_lock
+cdef pthread_mutex_t arithmetic_lock
 pthread_mutex_init(&arithmetic_lock, NULL)
 
 
@@ -109,61 +97,18 @@ cdef inline int64_t now() noexcept nogil:
     return <int64_t>time.tv_sec * 1000000000 + time.tv_nsec
 
 
-cdef inline void nap(long microseconds) noexcept nogil:
-    cdef timespec time
-    time.tv_sec, time.tv_nsec = 0, microseconds * 1000
-    nanosleep(&time, NULL)
-
-
 cdef inline int64_t round_up(int64_t n, int64_t unit) noexcept nogil:
     return (n + unit - 1) // unit * unit
 
 
 cdef inline void copy(void* to, const void* source, int64_t size) noexcept nogil:
-    if size:  # an empty tensor has no address
+    if size and to != source:  # an empty tensor has no address
         memcpy(to, source, size)
 
 
 cdef inline uint64_t mix(uint64_t state, uint64_t word) noexcept nogil:
     state = (state ^ word) * 0x9E3779B97F4A7C15ULL
     return state ^ (state >> 29)
-
-
-cdef void begin_wait(const char* what) noexcept nogil:
-    memcpy(watch.what, what, min(strlen(what) + 1, <size_t>WHAT_BYTES - 1))
-    store_release(&watch.since, now())
-
-
-cdef void end_wait(Event event, int64_t slot, int64_t size) noexcept nogil:
-    cdef int64_t since = atomic_swap(&watch.since, 0)
-    counters.waited_ns += now() - since
-    record(event, slot, since, size)
-
-
-cdef inline int64_t patience() noexcept nogil:
-    """The nanoseconds for which an idle worker stays awake, as the next step most often follows."""
-    return 0 if job.crowded else 3000000
-
-
-cdef void give_way() noexcept nogil:
-    """Pause inside a wait: hardly at all at first, and longer once the others are late."""
-    cdef int64_t waited = now() - load_acquire(&watch.since)
-    if watch.is_idle and waited > patience():
-        nap(min(max(waited // 128000, 50), 20000))  # it is late by under 1% of the pause
-    elif job.crowded and waited > 200000:
-        nap(min(max(waited // 16000, 50), 1000))  # a sixteenth of the wait so far
-    elif waited > 50000000:
-        nap(1000 if waited > 1000000000 else 50)
-    elif job.crowded or waited > 5000:
-        sched_yield()
-
-
-cdef void halt(Fault fault, int64_t code) noexcept nogil:
-    """Never return, so that no script can catch the fault and go on. The watchdog ends the job."""
-    watch.code = code
-    store_release(&watch.fault, fault)
-    while True:
-        nap(100000)
 
 
 cdef void* allocate(int64_t size) noexcept nogil:
@@ -198,17 +143,46 @@ cdef inline bint is_on_host(int rank) noexcept nogil:
     return places[rank].host == places[job.rank].host
 
 
-cdef void record(Event event, int64_t slot, int64_t begin, int64_t size) noexcept nogil:
-    global records_written
-    if records == NULL:
-        return
-    pthread_mutex_lock(&records_lock)
-    if records_written - records_read < EVENT_CAPACITY:
-        records[records_written % EVENT_CAPACITY] = Record(
-            event, slot, begin, now(), size, pthread_self()
-        )
-        records_written += 1
-    pthread_mutex_unlock(&records_lock)
+cdef inline int ranks_on(int host) noexcept nogil:
+    return hosts.firsts[host + 1] - hosts.firsts[host]
+
+
+cdef inline int rank_at(int host, int local_rank) noexcept nogil:
+    return hosts.ranks[hosts.firsts[host] + local_rank]
+
+
+cdef inline int carrier_of(int rank, int host) noexcept nogil:
+    """The one of a host's ranks that trades with `rank` for all of them. On its own host, itself."""
+    return rank_at(host, places[rank].local_rank % ranks_on(host))
+
+
+cdef inline bint is_carried_here(int rank) noexcept nogil:
+    return places[rank].local_rank % job.local_size == job.local_rank
+
+
+cdef inline int64_t first_row(int64_t length, int64_t rank) noexcept nogil:
+    """As in `world.rows_of`."""
+    return length // job.size * rank + min(rank, length % job.size)
+
+
+cdef inline int64_t count_rows(int64_t length, int rank) noexcept nogil:
+    return first_row(length, rank + 1) - first_row(length, rank)
+
+
+cdef int open_job(dict layout, list ranks) except -1:
+    global job, places
+    job = layout
+    places = <Place*>allocate(job.size * sizeof(Place))
+    hosts.ranks = <int*>allocate(job.size * sizeof(int))
+    hosts.firsts = <int*>allocate((job.hosts + 1) * sizeof(int))
+    for rank in range(job.size):
+        places[rank] = ranks[rank]
+        hosts.firsts[places[rank].host + 1] += 1
+    for host in range(job.hosts):
+        hosts.firsts[host + 1] += hosts.firsts[host]
+    for rank in range(job.size):
+        hosts.ranks[hosts.firsts[places[rank].host] + places[rank].local_rank] = rank
+    return 0
 
 
 cdef void* open_library(path) except NULL:
@@ -240,11 +214,6 @@ def count_arithmetic(double divided, double everything):
     add_arithmetic(divided, everything)
 
 
-def sleep_in_waits():
-    """From now on, leave the core to this rank's other threads while it waits."""
-    job.crowded = True
-
-
 def statistics():
     """The counts since the start."""
     return counters
@@ -253,31 +222,3 @@ def statistics():
 def rounds():
     """How many sets of gradients have been reduced."""
     return counters.rounds
-
-
-def watched():
-    """(seconds in the present wait, what it is for, the fault, the fault's code)."""
-    cdef int64_t since = 0 if watch.is_idle else load_acquire(&watch.since)
-    what = (<bytes>(<char*>watch.what)).decode(errors="replace")
-    return (now() - since) / 1e9 if since else 0.0, what, FAULTS[load_acquire(&watch.fault)], watch.code
-
-
-def record_events():
-    """Keep events from now on, for `take_events`."""
-    global records
-    if records == NULL:
-        pthread_mutex_init(&records_lock, NULL)
-        records = <Record*>calloc(EVENT_CAPACITY, sizeof(Record))
-
-
-def take_events():
-    """The events since the last call, as they ended; times are `time.monotonic_ns()`."""
-    global records_read
-    if records == NULL:
-        return []
-    pthread_mutex_lock(&records_lock)
-    try:
-        return [records[i % EVENT_CAPACITY] for i in range(records_read, records_written)]
-    finally:
-        records_read = records_written
-        pthread_mutex_unlock(&records_lock)

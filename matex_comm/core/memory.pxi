@@ -17,9 +17,11 @@ cdef enum:
     PRIVATE = -1
     REGION_BITS = 38
     NOTICES_REGION = 2 * MAX_SLOTS  # each bucket has two before it
-    MAILBOX_REGION = 2 * MAX_SLOTS + 1
-    ABORTS_REGION = 2 * MAX_SLOTS + 2
-    POOL_REGION = 2 * MAX_SLOTS + 3  # and then one for each block of the pool
+    BOARD_REGION = 2 * MAX_SLOTS + 1
+    BELLS_REGION = 2 * MAX_SLOTS + 2
+    COMMONS_REGION = 2 * MAX_SLOTS + 3
+    PASS_REGION = 2 * MAX_SLOTS + 4  # the first of a few
+    POOL_REGION = 2 * MAX_SLOTS + 64  # and then one for each block of the pool
     MAX_BLOCKS = 8192
     OUTBOX_REGION = POOL_REGION + 1 + MAX_BLOCKS  # the first of two for each rank of the host
     MAX_LOCAL_RANKS = 4096
@@ -53,6 +55,14 @@ cdef char* map_region(int64_t region, int64_t size) noexcept nogil:
     else:
         data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, job.arena, region << REGION_BITS)
     return NULL if data == MAP_FAILED else <char*>data
+
+
+cdef char* open_region(int64_t region, int64_t size) except NULL:
+    """Zeros, for the life of the job."""
+    cdef char* data = map_region(region, size)
+    if data == NULL:
+        raise MemoryError
+    return data
 
 
 cdef bint tell_cuda(Buffer* buffer, bint pin) noexcept nogil:

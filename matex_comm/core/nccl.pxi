@@ -91,7 +91,7 @@ cdef void end_group() noexcept nogil:
     """Returns once all is on its stream, even if NCCL_COMM_BLOCKING is 0."""
     cdef int state = nccl.GroupEnd()
     while state == NCCL_IN_PROGRESS:
-        give_way()
+        give_way(True)
         on_gpu(nccl.CommGetAsyncError(nccl.communicator, &state))
     on_gpu(state)
 

@@ -158,7 +158,7 @@ def connect(launch: Launch, per_rank: bool = True) -> Connection:
     numbers = {first: number for number, first in enumerate(sorted(set(firsts)))}
     places = everyone.allgather({"host": numbers[firsts[everyone.rank]], "local_rank": group.rank})
     groups = len(numbers)
-    between_hosts = everyone.Split(group.rank, everyone.rank)
+    carriers = everyone.Split(group.rank, places[everyone.rank]["host"])
     layout = {
         "rank": everyone.rank,
         "size": everyone.size,
@@ -169,7 +169,7 @@ def connect(launch: Launch, per_rank: bool = True) -> Connection:
         "arena": -1 if arena is None else arena,
         "crowded": share.crowded,
     }
-    _core.connect(mpi, everyone.Dup(), everyone.Dup(), between_hosts, layout, places)
+    _core.connect(mpi, everyone, carriers, layout, places)
     _core.tune(_SEGMENT_BYTES, _SEGMENTS_IN_FLIGHT, _COMPRESSION[chosen.compression])
 
     ranks = world.World(everyone.rank, everyone.size, host.rank, hosts)

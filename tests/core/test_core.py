@@ -15,6 +15,9 @@ PER_RANK = {"MATEX_MODE": "per-rank"}
 EVERYDAY = [
     "fused_sums",
     "gathers_and_broadcasts",
+    "blocking_sums",
+    "collectives_of_several_chunks",
+    "scatters_and_gathers",
     "moves",
     "a_repeated_move_allocates_nothing",
     "a_move_follows_one_ranks_change",
@@ -38,7 +41,7 @@ def cases(names, hosts, folder, program=PROGRAM, **env):
 
 
 @pytest.mark.parametrize(
-    "hosts", ["a", "aaa", "ab", "aab", *map(slow, ["aa", "aaaa", "abc", "abab"])]
+    "hosts", ["a", "aaa", "ab", "aab", *map(slow, ["aa", "aaaa", "abc", "abab", "abcba"])]
 )
 def test_collectives_match_numpy(hosts, tmp_path):
     cases(EVERYDAY, hosts, tmp_path)
@@ -47,7 +50,12 @@ def test_collectives_match_numpy(hosts, tmp_path):
 @pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
 @pytest.mark.parametrize("hosts", ["aba", slow("aaa")])
 def test_the_kernels(hosts, tmp_path):
-    cases(["moves", "replicas_do_not_count"], hosts, tmp_path, PROGRAM.with_name("core_ops.py"))
+    cases(
+        ["moves", "replicas_do_not_count", "scatters_and_gathers"],
+        hosts,
+        tmp_path,
+        PROGRAM.with_name("core_ops.py"),
+    )
 
 
 def test_iallreduce_advances_without_the_caller(tmp_path):
@@ -62,9 +70,9 @@ def test_tensors_past_two_gibibytes(case, hosts, tmp_path):
     cases([case], hosts, tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["fp16", "bf16"])
-def test_compression_halves_the_bytes(kind, tmp_path):
-    cases(["compressed_sums_are_close"], "ab", tmp_path, MATEX_COMPRESSION=kind)
+@pytest.mark.parametrize(("kind", "hosts"), [("fp16", "ab"), ("bf16", "ab"), ("bf16", "abcba")])
+def test_compression_halves_the_bytes(kind, hosts, tmp_path):
+    cases(["compressed_sums_are_close"], hosts, tmp_path, MATEX_COMPRESSION=kind)
 
 
 @pytest.mark.parametrize(

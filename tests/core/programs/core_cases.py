@@ -19,6 +19,7 @@ SIZE = matex_comm.size()
 RANK = world.current().rank
 if SIZE == 1:  # we stand aside for a job of one rank, so start the core by hand
     connection.connect(launcher.Launch("a test", 0, 1))
+SCATTER, GATHER = 1, 2  # the modes of a bucket
 TYPES = [np.dtype(getattr(ml_dtypes, name, name)) for name in _core.TYPES]
 LENGTHS = st.one_of(st.integers(0, 70), st.integers(0, 5000), st.integers(250_000, 300_000))
 seeded = settings(
@@ -39,6 +40,15 @@ def values(seed, rank, dtype, length):
     return (numbers + 1j * rng.normal(size=length) if dtype.kind == "c" else numbers).astype(dtype)
 
 
+def assert_is_sum(got, terms, scale=1):
+    if got.dtype.kind in "iu":
+        np.testing.assert_array_equal(got, np.sum(terms, axis=0, dtype=got.dtype))
+    else:
+        exact, info = np.array(terms).astype(complex) * scale, ml_dtypes.finfo(got.dtype)
+        room = SIZE * float(info.eps) * abs(exact).sum(0) + float(info.smallest_subnormal)
+        assert np.all(abs(got.astype(complex) - exact.sum(0)) <= room)
+
+
 @seeded
 @given(
     tensors=st.lists(st.tuples(st.sampled_from(TYPES), LENGTHS), min_size=1, max_size=8),
@@ -57,16 +67,11 @@ def fused_sums(tensors, limit, mean, seed):
             dtype = tensors[key][0]
             assert got.dtype == dtype
             assert len(set(world.current().allgather(got.tobytes(), "a test"))) == 1
-            if dtype.kind in "iu":
-                np.testing.assert_array_equal(got, np.sum(held[key], axis=0, dtype=dtype))
-            else:
-                exact, info = np.array(held[key]).astype(complex) * scale, ml_dtypes.finfo(dtype)
-                room = SIZE * float(info.eps) * abs(exact).sum(0) + float(info.smallest_subnormal)
-                assert np.all(abs(got.astype(complex) - exact.sum(0)) <= room)
+            assert_is_sum(got, held[key], scale)
 
 
 @seeded
-@given(lengths=st.lists(LENGTHS, min_size=4, max_size=4), root=st.integers(0, 3))
+@given(lengths=st.lists(LENGTHS, min_size=5, max_size=5), root=st.integers(0, 3))
 def gathers_and_broadcasts(lengths, root):
     held = [values(1, r, np.dtype("uint8"), 3 * lengths[r]) for r in range(SIZE)]
     data, sizes = _core.allgather(held[RANK], 0, b"a test")
@@ -77,7 +82,93 @@ def gathers_and_broadcasts(lengths, root):
     np.testing.assert_array_equal(target, held[root])
 
 
-def move(x, box, adds, parts=SIZE):
+@seeded
+@given(dtype=st.sampled_from(TYPES[2:]), length=LENGTHS, seed=st.integers(0, 1000))
+def blocking_sums(dtype, length, seed):
+    held = [values(seed, rank, dtype, length) for rank in range(SIZE)]
+    got = held[RANK].copy()
+    _core.total(bytes_of(got), _core.TYPES[dtype.name], b"a test")
+    assert len(set(world.current().allgather(got.tobytes(), "a test"))) == 1
+    assert_is_sum(got, held)
+
+
+def collectives_of_several_chunks():
+    numbers = np.arange(5_000_003, dtype="i")
+    got = numbers + RANK
+    _core.total(bytes_of(got), _core.TYPES["int32"], b"a test")
+    np.testing.assert_array_equal(got, numbers * SIZE + sum(range(SIZE)))
+    got = numbers + RANK
+    _core.broadcast(bytes_of(got), SIZE - 1, b"a test")
+    np.testing.assert_array_equal(got, numbers + SIZE - 1)
+    parts = np.split(numbers, [3_000_000 + 100_000 * rank for rank in range(SIZE - 1)])
+    assert _core.allgather(bytes_of(parts[RANK]), 0, b"a test")[0] == numbers.tobytes()
+
+
+def my_rows(whole):
+    return whole[:, world.rows_of(RANK, whole.shape[1], SIZE)].copy()
+
+
+def start_half(mode, slot, wholes, scale=1):
+    """The tensors are cut on the second of three axes. Returns a bucket, and room for results."""
+    cuts = [(x.shape[0], x.shape[1], x.shape[2] * x.itemsize) for x in wholes]
+    rows, dtype = [my_rows(x) for x in wholes], _core.TYPES[wholes[0].dtype.name]
+    given, wanted = (wholes, rows) if mode == SCATTER else (rows, wholes)
+    bucket = _core.Allreduce(slot, list(map(bytes_of, given)), dtype, scale, mode, cuts)
+    return bucket, [np.full_like(x, 77) for x in wanted]
+
+
+def results(bucket, outputs):
+    bucket.wait(True)
+    bucket.copy_to(list(map(bytes_of, outputs)))
+    return outputs
+
+
+SHAPES = st.tuples(st.integers(0, 5), st.integers(1, 20), st.integers(1, 9)) | st.sampled_from(
+    [(1, 1001, 700), (3001, 101, 1)]
+)
+
+
+@settings(seeded, max_examples=25)
+@given(
+    buckets=st.lists(
+        st.tuples(
+            st.integers(0, 2), st.sampled_from(TYPES), st.lists(SHAPES, min_size=1, max_size=3)
+        ),
+        min_size=1,
+        max_size=4,
+    )
+)
+def scatters_and_gathers(buckets):
+    started = []
+    for slot, (mode, dtype, shapes) in enumerate(buckets):
+        ranks = [0] * SIZE if mode == GATHER else range(SIZE)
+        held = [[values(slot, r, dtype, math.prod(s)).reshape(s) for r in ranks] for s in shapes]
+        mine = [each[RANK] for each in held]
+        started.append(
+            (mode, held, start_half(mode, slot, mine) if mode else Reduction(mine, 1, slot))
+        )
+    for mode, held, bucket in started:
+        for got, each in zip(results(*bucket) if mode else bucket.wait(), held):
+            if mode == GATHER:
+                np.testing.assert_array_equal(got, each[0])
+            else:
+                assert_is_sum(got, list(map(my_rows, each)) if mode else each)
+
+
+def scatter_and_gather():
+    whole = np.arange(3_000_000, dtype="i").reshape(3, 1000, 1000)
+    scatter, gather = start_half(SCATTER, 0, [whole]), start_half(GATHER, 1, [whole])
+    assert (results(*scatter)[0] == SIZE * my_rows(whole)).all()
+    assert (results(*gather)[0] == whole).all()
+
+
+def large_sum():
+    x = np.ones(100_000, "f")
+    _core.total(bytes_of(x), _core.TYPES["float32"], b"a test")
+    assert (x == SIZE).all()
+
+
+def move(x, box, adds, parts=2):
     """`box` is a group, whether it offers, the held start, the wanted start and the wanted size."""
     group, offers, *vectors = box
     y = np.full([n if m == -1 else m for n, m in zip(x.shape, vectors[2])], 77, x.dtype)
@@ -168,14 +259,16 @@ def a_move_follows_one_ranks_change():
 
 
 def collectives_abort():
-    for work in (halo,):
+    for work in (halo, scatter_and_gather, large_sum):
         for culprit in range(SIZE * (SIZE > 1)):
             work()
             if culprit != RANK:
-                for _ in range(2):
-                    with pytest.raises(_core.Aborted):
-                        work()
+                with pytest.raises(_core.Aborted) as caught:  # it keeps the buckets alive
+                    work()
+                with pytest.raises(_core.Aborted):
+                    halo()
             assert _core.settle(culprit == RANK) is None
+            assert culprit == RANK or caught.type is _core.Aborted
             work()
             assert _core.settle(False) is not None
 
@@ -246,8 +339,13 @@ def compressed_sums_are_close():
     held = [values(2, rank, np.dtype("f"), 400_000) for rank in range(SIZE)]
     before = _core.statistics()["bytes_sent"]
     [got] = Reduction([held[RANK]], 1 / SIZE).wait()
-    assert _core.statistics()["bytes_sent"] - before == 2 * 400_000
-    assert np.all(abs(got - np.mean(held, 0)) <= 2**-7 * np.abs(held).mean(0) + 1e-7)
+    assert SIZE > 2 or _core.statistics()["bytes_sent"] - before == 2 * 400_000
+    assert len(set(world.current().allgather(got.tobytes(), "a test"))) == 1
+    mean, room = np.mean(held, 0), 2**-7 * np.abs(held).mean(0) + 1e-7
+    assert np.all(abs(got - mean) <= room)
+    [rows] = results(*start_half(SCATTER, 1, [held[RANK].reshape(1, -1, 1)], 1 / SIZE))
+    mine = world.rows_of(RANK, len(mean))
+    assert np.all(abs(rows.ravel() - mean[mine]) <= room[mine])
 
 
 def traffic_does_not_grow_with_ranks():

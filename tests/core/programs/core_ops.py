@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 import matex_comm
+from matex_comm.runtime import world
 from matex_comm.tensorflow import ops, private
 
 SIZE, RANK = matex_comm.size(), matex_comm.rank()
@@ -44,6 +45,29 @@ def replicas_do_not_count():
         assert list(ops.gather(x, span, "a test")[:, -1]) == list(range(1, SIZE))
         ops.start([x], 0, tf.constant(float(not LAST), tf.float64))
         assert set(ops.wait([x], 0, True)[0].numpy()[0]) == {sum(range(SIZE))}
+
+
+def half(mode, xs, cuts, scale=1):
+    attributes = {"mode": mode, "cuts": cuts, "number": 3}
+    run("MatexStart", {"scale": tf.constant(scale, tf.float64), "x": xs}, **attributes)
+    stand_ins = [tf.zeros([0], x.dtype) for x in xs]
+    return run("MatexWait", {"buckets": ops._token(1), "x": stand_ins}, **attributes)
+
+
+def scatters_and_gathers():
+    for dtype in (tf.float32, tf.float16):
+        wholes = [tf.cast(tf.reshape(tf.range(70), s), dtype) for s in ([7, 10], [2, 5, 7])]
+        rows = [wholes[0][world.rows_of(RANK, 7)], wholes[1][:, world.rows_of(RANK, 5)]]
+        cuts, kept = [0, 7, 1, 5], []
+        for step in range(3):  # the later steps find the results of the first still in use
+            kept.append((half(1, wholes, cuts, step), [x * SIZE * step for x in rows]))
+            kept.append((half(2, [x + step for x in rows], cuts), [x + step for x in wholes]))
+        kept += [(half(mode, wholes, cuts, -1), wholes) for mode in (1, 2)]
+        for got, wanted in kept:
+            for x, y in zip(got, wanted, strict=True):
+                np.testing.assert_array_equal(x, y, strict=True)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="shape declared"):
+        half(2, wholes, cuts)
 
 
 if __name__ == "__main__":

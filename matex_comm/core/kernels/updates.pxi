@@ -72,8 +72,6 @@ cdef struct Formula:
     int64_t like  # an input that has the outputs' shape
     int64_t size  # steps, which follow
 
-cdef const char* WRONG_SHAPE = "matex: a gradient or a variable does not have the shape declared for it"
-
 
 cdef inline bint is_rows(Formula* formula, Tensor* x) noexcept nogil:
     return x.rank and bytes_from(x, 0) != formula.count * <int64_t>sizeof(float)

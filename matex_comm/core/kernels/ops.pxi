@@ -4,10 +4,14 @@
 cdef struct Kernel:
     int32_t number  # a bucket's slot
     int32_t flag
+    int32_t mode, cuts_count  # only a bucket's ops have these
+    int64_t* cuts
     char what[WHAT_BYTES]
 
 cdef struct Span:  # this rank's rows of a batch; with one part, every rank has all of them
     int64_t start, stop, total, parts
+
+cdef const char* WRONG_SHAPE = "matex: a gradient or a variable does not have the shape declared for it"
 
 
 cdef inline bint is_replica(Span* span) noexcept nogil:
@@ -16,9 +20,15 @@ cdef inline bint is_replica(Span* span) noexcept nogil:
 
 
 cdef void* create_kernel(void* construction) noexcept nogil:
-    cdef Kernel* kernel = <Kernel*>calloc(1, sizeof(Kernel))
-    if kernel == NULL:
-        halt(NO_MEMORY, sizeof(Kernel))
+    cdef Kernel* kernel
+    cdef int32_t mode = 0, count = 0, unused
+    tf.OpKernelConstruction_GetAttrInt32(construction, "mode", &mode, status())
+    if mode:
+        tf.OpKernelConstruction_GetAttrSize(construction, "cuts", &count, &unused, status())
+    kernel = <Kernel*>allocate(sizeof(Kernel) + count * sizeof(int64_t))
+    kernel.mode, kernel.cuts_count, kernel.cuts = mode, count, <int64_t*>(kernel + 1)
+    if count:
+        tf.OpKernelConstruction_GetAttrInt64List(construction, "cuts", kernel.cuts, count, status())
     tf.OpKernelConstruction_GetAttrInt32(construction, "number", &kernel.number, status())
     tf.OpKernelConstruction_GetAttrInt32(construction, "flag", &kernel.flag, status())
     tf.OpKernelConstruction_GetAttrString(construction, "what", kernel.what, WHAT_BYTES - 1, status())
@@ -61,10 +71,10 @@ cdef void gather_kernel(void* state, void* context) noexcept nogil:
 
 
 cdef void sum_kernel(void* state, void* context) noexcept nogil:
-    """Several tensors of one type, in one meeting."""
+    """Several tensors of one type. The small ones are summed together."""
     cdef Span span
     cdef Tensor x
-    cdef int64_t size = 0, at = 0
+    cdef int64_t size, small = 0, sent = 0, at = 0
     cdef int i, inputs = tf.NumInputs(context)
     if not read_value(context, 1, &span, sizeof(Span)):
         return
@@ -76,19 +86,25 @@ cdef void sum_kernel(void* state, void* context) noexcept nogil:
         if not read_input(context, i, &x):
             leave(0)
             return
-        grow_scratch(2 * (size + bytes_from(&x, 0)))
-        copy(scratch + size, x.data, bytes_from(&x, 0))
-        size += bytes_from(&x, 0)
+        size = bytes_from(&x, 0)
+        if size > SMALL_BYTES:
+            sum_over_ranks(new_output(context, i - 2, &x), NULL if is_replica(&span) else x.data, size, scalar_of(x.dtype))
+        else:
+            grow_scratch(small + size)
+            copy(scratch + small, x.data, size)
+            small += size
+        sent += size
         tf.DeleteTensor(x.handle)
-    if is_replica(&span):
-        memset(scratch, 0, size)
-    sum_over_ranks(scratch + size, scratch, size, scalar_of(x.dtype))
+    if small or not sent:
+        sum_over_ranks(scratch, NULL if is_replica(&span) else scratch, small, scalar_of(x.dtype))
     for i in range(2, inputs):
         read_input(context, i, &x)
-        copy(new_output(context, i - 2, &x), scratch + size + at, bytes_from(&x, 0))
-        at += bytes_from(&x, 0)
+        size = bytes_from(&x, 0)
+        if size <= SMALL_BYTES:
+            copy(new_output(context, i - 2, &x), scratch + at, size)
+            at += size
         tf.DeleteTensor(x.handle)
-    leave(size)
+    leave(sent)
     gave_up(context)
 
 
@@ -127,7 +143,7 @@ cdef void count_kernel(void* state, void* context) noexcept nogil:
         add_arithmetic(amounts[0], amounts[1])
 
 
-cdef int64_t first_rows = 0
+cdef int64_t first_rows = 0  # see `take_rows`
 
 
 def take_rows():
@@ -200,70 +216,6 @@ cdef void same_kernel(void* state, void* context) noexcept nogil:
     if read:
         answer.dtype, answer.rank = 10, 0  # TensorFlow's bool
         new_output(context, 0, &answer)[0] = same
-
-
-cdef void start_kernel(void* state, void* context) noexcept nogil:
-    cdef Bucket* bucket = NULL
-    cdef double scale = 1
-    cdef Tensor x
-    cdef int i, inputs = tf.NumInputs(context)
-    if not read_value(context, 1, &scale, sizeof(scale)):
-        return
-    buckets[(<Kernel*>state).number].skipped = scale < 0  # every rank has the whole already
-    if scale < 0:
-        return
-    for i in range(2, inputs):
-        if not read_input(context, i, &x):
-            return
-        if bucket == NULL:
-            bucket = open_bucket((<Kernel*>state).number, inputs - 2, x.dtype, scale)
-            bucket.release = tf.DeleteTensor
-        add_member(bucket, x.data, bytes_from(&x, 0), x.handle)
-    start_bucket(bucket)
-
-
-cdef void end_loan(void* data, size_t size, void* bucket) noexcept nogil:
-    atomic_add(&(<Bucket*>bucket).loans, -1)
-
-
-cdef void wait_kernel(void* state, void* context) noexcept nogil:
-    """TensorFlow never writes in place to memory that it does not own, so lending is safe."""
-    cdef Kernel* kernel = <Kernel*>state
-    cdef Bucket* bucket = &buckets[kernel.number]
-    cdef Member* member
-    cdef Tensor x
-    cdef void* loan
-    cdef int i
-    if bucket.skipped:
-        pass_through(context, 2)
-        return
-    if not bucket.stage or bucket.size != tf.NumInputs(context) - 2:
-        refuse(context, "matex: two steps are reducing gradients at once; run them in turn")
-        return
-    await_bucket(bucket, kernel.flag, kernel.what)
-    if gave_up(context):
-        return
-    for i in range(bucket.size):
-        if not read_input(context, i + 2, &x):
-            return
-        tf.DeleteTensor(x.handle)
-        member = &bucket.members[i]
-        if bytes_from(&x, 0) != member.count * width_of(bucket.scalar):
-            refuse(context, "matex: two steps are reducing gradients at once; run them in turn")
-            return
-        if member.count and can_lend(bucket):
-            atomic_add(&bucket.loans, 1)
-            loan = tf.NewTensor(
-                x.dtype, x.dims, x.rank, element(bucket, member.offset), bytes_from(&x, 0),
-                end_loan, bucket,
-            )
-            tf.SetOutput(context, i, loan, status())
-            tf.DeleteTensor(loan)
-        else:
-            unfold(
-                new_output(context, i, &x), element(bucket, member.offset), member.count,
-                bucket.scalar,
-            )
 
 
 cdef void same_shapes(void* context, void* result) noexcept nogil:

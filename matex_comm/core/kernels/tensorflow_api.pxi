@@ -32,6 +32,8 @@ cdef struct Tf:
 
     void (*OpKernelConstruction_GetAttrInt32)(void*, const char*, int32_t*, void*) noexcept nogil
     void (*OpKernelConstruction_GetAttrString)(void*, const char*, char*, size_t, void*) noexcept nogil
+    void (*OpKernelConstruction_GetAttrSize)(void*, const char*, int32_t*, int32_t*, void*) noexcept nogil
+    void (*OpKernelConstruction_GetAttrInt64List)(void*, const char*, int64_t*, int, void*) noexcept nogil
     void (*OpKernelContext_Failure)(void*, void*) noexcept nogil
     int (*NumInputs)(void*) noexcept nogil
     void (*GetInput)(void*, int, void**, void*) noexcept nogil
@@ -79,7 +81,8 @@ cdef int bind_tensorflow(path) except -1:
         NewShapeHandle DeleteShapeHandle ShapeInferenceContextNumInputs
         ShapeInferenceContextGetInput ShapeInferenceContextSetOutput
         ShapeInferenceContextSetUnknownShape
-        OpKernelConstruction_GetAttrInt32 OpKernelConstruction_GetAttrString OpKernelContext_Failure
+        OpKernelConstruction_GetAttrInt32 OpKernelConstruction_GetAttrString
+        OpKernelConstruction_GetAttrSize OpKernelConstruction_GetAttrInt64List OpKernelContext_Failure
         NumInputs GetInput SetOutput AllocateOutput
         NewTensor DeleteTensor TensorType NumDims Dim DataTypeSize TensorData
     """.split()  # in the order of the struct's fields

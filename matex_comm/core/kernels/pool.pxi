@@ -16,12 +16,7 @@ cdef extern from "<pthread.h>" nogil:
 cdef enum:
     IDLE_UPDATES = 1024  # after which a free block's memory goes back to the system
 
-cdef struct Post:  # what a rank tells the others on its host at a barrier: one cache line
-    int64_t arrivals
-    uint64_t[2] signature  # two take turns, as a rank is never more than one barrier ahead
-    int64_t[5] padding
-
-cdef struct Ledger:  # in shared memory, followed by a post for each rank
+cdef struct Ledger:  # in shared memory
     int64_t[MAX_BLOCKS] loans  # over all ranks of the host
     int64_t[MAX_BLOCKS] chosen  # by the host's first rank, for each output of an update; or -1
 
@@ -33,32 +28,11 @@ cdef struct Block:
 cdef struct Pool:
     pthread_mutex_t lock  # held while blocks are being written, and over a fork
     Ledger* ledger
-    Post* posts
     Block[MAX_BLOCKS] blocks
-    int64_t size, updates, arrivals
+    int64_t size, updates
     int process
 
 cdef Pool pool
-
-
-cdef bint meet_on_host(uint64_t signature) noexcept nogil:
-    cdef Post* mine = &pool.posts[job.local_rank]
-    cdef int rank
-    if aborts.is_known:
-        return False
-    pool.arrivals += 1
-    mine.signature[pool.arrivals & 1] = signature
-    store_release(&mine.arrivals, pool.arrivals)
-    for rank in range(job.local_size):
-        while load_acquire(&pool.posts[rank].arrivals) < pool.arrivals:
-            if host_has_aborted():
-                abort_all()
-                return False
-            help_buckets()
-            give_way()
-        if pool.posts[rank].signature[pool.arrivals & 1] != signature:
-            halt(MISMATCH, 0)
-    return True
 
 
 cdef void unmap_block(int64_t index) noexcept nogil:
@@ -115,7 +89,7 @@ cdef void choose_blocks(int64_t* sizes, int count) noexcept nogil:
 cdef bint take_blocks(uint64_t signature, int64_t* sizes, int count) noexcept nogil:
     """Whether there is a block for each output, the same on all ranks of the host. If so,
     `finish_blocks` must follow."""
-    cdef int64_t i, index, size = sizeof(Ledger) + job.local_size * sizeof(Post)
+    cdef int64_t i, index, size = sizeof(Ledger)
     cdef Buffer* buffer
     if job.local_size == 1 or count > MAX_BLOCKS:
         return False
@@ -123,14 +97,13 @@ cdef bint take_blocks(uint64_t signature, int64_t* sizes, int count) noexcept no
         pool.ledger = <Ledger*>map_region(POOL_REGION, size)
         if pool.ledger == NULL:
             halt(NO_MEMORY, size)
-        pool.posts = <Post*>(pool.ledger + 1)
     pool.updates += 1
     if job.local_rank == 0:
         choose_blocks(sizes, count)
-    if not meet_on_host(signature):
+    if not host_barrier(signature):
         return False
     if pool.ledger.chosen[0] < 0:
-        meet_on_host(signature)  # so that all have read this choice before the next is made
+        host_barrier(signature)  # so that all have read this choice before the next is made
         return False
     pthread_mutex_lock(&pool.lock)
     for i in range(count):
@@ -165,7 +138,7 @@ cdef char* lend_block(void* context, int output, Tensor* like) noexcept nogil:
 
 
 cdef void finish_blocks(uint64_t signature) noexcept nogil:
-    meet_on_host(signature)
+    host_barrier(signature)
     pthread_mutex_unlock(&pool.lock)
 
 

@@ -6,7 +6,10 @@ from cpython.buffer cimport (
 
 
 cdef class Allreduce:
-    """One bucket, from its start on. Its buffer, once lent, is the sums in their padded layout."""
+    """One bucket, from its start on. Its buffer, once lent, is the results in their padded layout.
+
+    With a `mode` it is one half of an allreduce, and `cuts` has the fields of each array's `Cut`.
+    """
 
     cdef Bucket* bucket
     cdef Py_buffer* views
@@ -14,7 +17,8 @@ cdef class Allreduce:
     cdef int64_t number
     cdef bint finished
 
-    def __cinit__(self, int slot, list arrays, int dtype, double scale):
+    def __cinit__(self, int slot, list arrays, int dtype, double scale, int mode=0, list cuts=None):
+        cdef Cut cut
         cdef int i
         if engine.notices == NULL:
             raise RuntimeError("the core is not connected: start the program under a launcher")
@@ -26,10 +30,20 @@ cdef class Allreduce:
         for array in arrays:
             PyObject_GetBuffer(array, &self.views[self.held], PyBUF_SIMPLE)
             self.held += 1
+        if mode and not (mode <= ALLGATHER and [self.views[i].len for i in range(self.held)] == [
+            outer * inner * (count_rows(length, job.rank) if mode == ALLGATHER else length)
+            for outer, length, inner in cuts
+        ]):
+            raise ValueError(f"the arrays do not fit the cuts {cuts} in mode {mode}")
         with nogil:
-            self.bucket = open_bucket(slot, self.held, dtype, scale)
-            for i in range(self.held):
+            self.bucket = open_bucket(slot, self.held, dtype, scale, <Mode>mode)
+        for i in range(self.held):
+            if mode:
+                cut.outer, cut.length, cut.inner = cuts[i]
+                add_cut_member(self.bucket, <char*>self.views[i].buf, cut, NULL)
+            else:
                 add_member(self.bucket, <char*>self.views[i].buf, self.views[i].len, NULL)
+        with nogil:
             start_bucket(self.bucket)
         self.number = self.bucket.number
 
@@ -60,20 +74,18 @@ cdef class Allreduce:
             raise Aborted
 
     def copy_to(self, list arrays):
-        """After `wait`: write the sums into arrays of the sizes that went in."""
+        """After `wait`: write the results into arrays of their sizes."""
         cdef Py_buffer view
-        cdef Member* member
         cdef int i
         if len(arrays) != self.held:
             raise ValueError(f"{len(arrays)} outputs for {self.held} inputs")
         for i in range(self.held):
-            member = &self.bucket.members[i]
             PyObject_GetBuffer(arrays[i], &view, PyBUF_WRITABLE)
-            if view.len != self.views[i].len:
+            if view.len != result_bytes(self.bucket, i):
                 PyBuffer_Release(&view)
-                raise ValueError(f"output {i} has {view.len} bytes, not {self.views[i].len}")
+                raise ValueError(f"output {i} has {view.len} bytes, not {result_bytes(self.bucket, i)}")
             with nogil:
-                unfold(view.buf, element(self.bucket, member.offset), member.count, self.bucket.scalar)
+                copy_result(<char*>view.buf, self.bucket, i)
             PyBuffer_Release(&view)
 
     def offsets(self):
