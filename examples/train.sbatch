@@ -5,7 +5,8 @@
 #SBATCH --time=00:10:00
 
 # Activate the Python environment, then: sbatch examples/train.sbatch examples/digits.py
-# On a real job raise --ntasks and --cpus-per-task, and add --gpus-per-task=1 for GPUs.
+# On a real job raise --ntasks and --cpus-per-task. For GPUs, give --ntasks-per-node and
+# --gpus-per-node the same number: with --gpus-per-task, NCCL often cannot reach a node's other GPUs.
 set -euo pipefail
 
 # Some releases of srun do not inherit --cpus-per-task from sbatch.

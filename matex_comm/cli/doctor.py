@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from matex_comm import __version__
-from matex_comm.runtime import connection, launcher, log, settings, world
+from matex_comm.runtime import connection, launcher, log, network, settings, world
 from matex_comm.runtime.errors import MatexError
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
@@ -214,7 +214,7 @@ def _examine_ranks(launch: launcher.Launch | None, mine: list[Finding], tell_sta
         if _settings_parse(found):
             link = connection.connect(launch, per_rank=True)
             loads = sum(f.topic == "GPUs" for f in found) == everyone.size
-            results = [*(_try_xla(link) if loads and everyone.size > 1 else ())]
+            results = [*_link(link), *(_try_xla(link) if loads and everyone.size > 1 else ())]
             show(results := results + _try_allreduce(link))
             found += results
     except MatexError as error:
@@ -239,6 +239,12 @@ def _library_path() -> str:
     return os.path.realpath(os.fsdecode(found[0] or b""))
 
 
+def _link(link: connection.Connection) -> Iterator[Finding]:
+    if speed := network.measure(link):
+        shortfall = speed.shortfall()
+        yield Finding(NOTE if shortfall else OK, "link", shortfall or str(speed))
+
+
 def _try_xla(link: connection.Connection) -> Iterator[Finding]:
     """Takes this rank's GPU, if there is one, and runs each collective inside a program there."""
     import tensorflow as tf
@@ -255,6 +261,8 @@ def _try_xla(link: connection.Connection) -> Iterator[Finding]:
         yield Finding(
             NOTE, "XLA", "a compiled step is many programs. Use TensorFlow 2.19 or later."
         )
+    if xla.has_gpu_op():
+        yield Finding(OK, "NCCL", "it also serves a step that is not compiled")
 
 
 def _try_allreduce(link: connection.Connection) -> list[Finding]:

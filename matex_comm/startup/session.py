@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from matex_comm.per_rank import output
 from matex_comm.per_rank.claims import Claims
-from matex_comm.runtime import connection, log, patching, settings, timeline, world
+from matex_comm.runtime import connection, log, network, patching, settings, timeline, world
 from matex_comm.runtime.errors import MatexError
 from matex_comm.runtime.failure.ending import Ending
 from matex_comm.runtime.failure.sentinel import Sentinel
@@ -27,6 +27,7 @@ class Session:
         world.make_current(ranks)
         os.register_at_fork(after_in_child=lambda: world.make_current(world.World()))
         self.arguments = ranks.allgather(list(arguments), "the start")  # by rank
+        speed = network.measure(self.link)
 
         sentinel = Sentinel(self.link)
         watchdog = Watchdog(self.link, sentinel)
@@ -70,9 +71,12 @@ class Session:
         hosts = len(set(ranks.hosts))
         log.notice(
             f"{ranks.size} ranks on {hosts} host{'s' * (hosts > 1)}, {self.link.cores} "
-            f"core{'s' * (self.link.cores > 1)} each, through {self.link.transport}; "
+            f"core{'s' * (self.link.cores > 1)} each, through {self.link.transport}"
+            + (f", at {speed}; " if speed else "; ")
             + ("each feeds its own batch." if ranks.local_batches else "they divide each batch.")
         )
+        if speed and (shortfall := speed.shortfall()):
+            log.notice(shortfall)
 
     def _on_tensorflow(self, _: Any) -> None:
         from matex_comm import tensorflow
