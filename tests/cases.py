@@ -20,7 +20,7 @@ PER_RANK = Setup("per rank", "aab", (("MATEX_MODE", "per-rank"),))
 
 def of(program, quick=(), slow=()):
     """For `parametrize(("setup", "program", "name"), ...)`."""
-    names = [name for name, each in runpy.run_path(str(program)).items() if _is_case(each)]
+    names = [name for name, each in runpy.run_path(str(program)).items() if is_case(each)]
     return [
         pytest.param(
             setup,
@@ -35,5 +35,5 @@ def of(program, quick=(), slow=()):
     ]
 
 
-def _is_case(thing):
+def is_case(thing):
     return type(thing).__name__ == "function" and hasattr(thing, "expected")

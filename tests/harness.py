@@ -32,7 +32,8 @@ else:
 layers = keras.layers
 KERAS_3 = hasattr(keras, "ops")
 CASES = {}
-_BESIDE = re.compile("GPU|library has no function")  # notices about the machine and TensorFlow
+# Notices about the machine and TensorFlow.
+_BESIDE = re.compile("GPU|library has no function|interface for custom calls")
 
 
 def case(function=None, *, says=(), divided=0.9, rtol=2e-4, keras=None, same_bits=True):

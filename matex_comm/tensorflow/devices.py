@@ -47,7 +47,18 @@ def before_first_op(original: Any, context: Any) -> None:
 def new_session(
     original: Any, session: Any, target: Any = "", graph: Any = None, config: Any = None
 ) -> None:
-    """A TF 1 session takes its GPUs from its own config."""
+    config = _with_own_gpu(config)
+    with cores.narrowed():
+        original(session, target, graph, config)
+
+
+def list_devices(original: Any, session_config: Any = None) -> Any:
+    """TensorFlow starts each GPU that it lists, as `tf.test.is_gpu_available` has it do."""
+    return original(_with_own_gpu(session_config or tf.compat.v1.ConfigProto()))
+
+
+def _with_own_gpu(config: Any) -> Any:
+    """A TF 1 config names its GPUs itself."""
     is_own = isinstance(config, tf.compat.v1.ConfigProto)
     if not _choice.is_made and not (is_own and config.device_count.get("GPU") == 0):
         listed = config.gpu_options.visible_device_list if is_own else ""
@@ -60,8 +71,7 @@ def new_session(
         config = tf.compat.v1.ConfigProto.FromString(config.SerializeToString())
         config.gpu_options.visible_device_list = str(_choice.ordinal)
         config.gpu_options.allow_growth |= _choice.is_shared
-    with cores.narrowed():
-        original(session, target, graph, config)
+    return config
 
 
 def place(gpus: list[Any]) -> None:

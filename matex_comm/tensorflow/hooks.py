@@ -39,6 +39,7 @@ def _on_every_rank() -> list[Row]:
     return [
         (private.Context, "ensure_initialized", devices.before_first_op),
         (private.Session, "__init__", devices.new_session),
+        (private.device_lib, "list_local_devices", devices.list_devices),
     ]
 
 
@@ -118,7 +119,7 @@ def _keras(keras: private.Keras) -> list[Row]:
         (keras.messages, "print_msg", fitting.print_once),
         # Local batches
         (keras.Model, "make_train_function", knowing(local_fit.make_train_function)),
-        (keras.Model, keras.epoch_logs, local_fit.logs_of_all_ranks),
+        keras.around_epoch_logs(local_fit.logs_of_all_ranks),
     ]
 
 
@@ -132,7 +133,7 @@ def _keras_inputs(keras: private.Keras) -> list[Row]:
         *rows,
         *((keras.Model, name, functools.partial(keras_loops.run, step)) for name, step in loops),
         (*keras.iterable, keras_loops.keras_3_iterable),
-        (*keras.loader_batches, image_loaders.keras_3_batches),
+        *[(*keras.loader_batches, image_loaders.keras_3_batches)] * keras.has_loader_batches,
     ]
 
 

@@ -5,6 +5,8 @@ import importlib
 import inspect
 import operator
 import re
+import sys
+import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -114,6 +116,7 @@ _graphs = _python(
 EagerTensor = _graphs.EagerTensor
 SymbolicTensor, control_outputs = _graphs.SymbolicTensor, _graphs.Operation._control_outputs.__get__
 name_of = _c_api.TF_OperationName  # of an op that has no Python object
+device_lib = _python("client.device_lib", "list_local_devices")
 Session = _python("client.session", "BaseSession._do_run").BaseSession
 Strategy = _python("distribute.distribute_lib", "StrategyBase").StrategyBase
 SeveralWorkers = _python(
@@ -138,7 +141,8 @@ def run_op(name: str, inputs: dict[str, Any], attributes: dict[str, Any]) -> Any
             )
         except Exception as error:
             raise _as_op_error(error) from None
-    _, _, op, outputs = _op_library._apply_op_helper(name, **inputs, **attributes)
+    defaults = {a.name: None for a in op_definition(name).attr if a.HasField("default_value")}
+    _, _, op, outputs = _op_library._apply_op_helper(name, **inputs, **(defaults | attributes))
     if outputs:
         recorded = tuple(item for key in attributes for item in (key, op.get_attr(key)))
         _backprop.record_gradient(name, op.inputs, recorded, outputs)
@@ -514,15 +518,17 @@ class Keras:
             self.Optimizer = module.optimizers.Optimizer
             loaders = self._source(
                 "trainers.data_adapters.py_dataset_adapter",
-                "PyDatasetAdapter._finite_generator",
                 "PyDatasetAdapter._standardize_batch",
                 "OrderedEnqueuer._get_executor_init",
             )
             self.loader_batches = loaders.PyDatasetAdapter, "_finite_generator"
+            self.has_loader_batches = hasattr(*self.loader_batches)  # from Keras 3.6
             trainer = self._source("backend.tensorflow.trainer", "TFEpochIterator._get_iterator")
             self.iterable = trainer.TFEpochIterator, "_get_iterator"
             self._global = self._source("backend.common.global_state", "get_global_attribute")
-            self.epoch_logs = "_get_metrics_result_or_logs"
+            self._epoch_logs = "_get_metrics_result_or_logs"
+            if not hasattr(self.Model, self._epoch_logs):  # before Keras 3.3
+                self._epoch_logs = "get_metrics_result"
             # Every new layer calls this. Keras inspects `Layer.__init__`, which so must stay.
             self.new_layer = self._source("backend.tensorflow.layer", "TFLayer").TFLayer, "__init__"
         else:
@@ -537,11 +543,26 @@ class Keras:
             self.loader_batches = adapters.KerasSequenceAdapter, "_handle_multiprocessing"
             self.iterable = adapters.DatasetAdapter, "get_dataset"
             loaders = self._source("utils.data_utils", "OrderedEnqueuer._get_executor_init")
-            self.epoch_logs = "_validate_and_get_metrics_result"
+            self._epoch_logs = "_validate_and_get_metrics_result"
             self.new_layer = self.Layer, "_init_set_name"
             _find(self.name, "layers.Layer._init_set_name")
         self.pool_maker = loaders.OrderedEnqueuer, "_get_executor_init"
-        _find(self.name, f"Model.{self.epoch_logs}", "layers.Layer._flatten_layers")
+        _find(self.name, f"Model.{self._epoch_logs}", "layers.Layer._flatten_layers")
+        # Before Keras 3.7, `train_step` is looked up only when it is traced.
+        self.binds_step_at_once = hasattr(self.Model, "_make_function")
+
+    def around_epoch_logs(self, wrapper: Any) -> tuple[Any, str, Any]:
+        """A row for the method that gives the logs after an epoch's last step, from that step's."""
+
+        def unless_in_a_step(original: Any, model: Any) -> Any:
+            callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(2)))
+            caller = next(code.co_name for code in callers if code.co_name != self._epoch_logs)
+            if caller not in ("fit", "evaluate"):
+                return original(model)
+            return wrapper(lambda model, _: original(model), model, None)
+
+        is_private = self._epoch_logs.startswith("_")
+        return self.Model, self._epoch_logs, wrapper if is_private else unless_in_a_step
 
     def checkpoint_save(self) -> tuple[Any, str]:
         """The method in which `ModelCheckpoint` decides whether to save, and saves."""
@@ -631,6 +652,10 @@ def settings_of(layer: Any) -> list[Any]:
 def set_jit_compile(model: Any, value: object) -> None:
     """Without the checks and the side effects of the public setter."""
     object.__setattr__(model, "_jit_compile", value)
+
+
+def has_batches(adapter: Any) -> bool:
+    return hasattr(adapter, "_finite_generator")
 
 
 def batches_of(py_dataset_adapter: Any) -> Any:

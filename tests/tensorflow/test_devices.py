@@ -31,6 +31,9 @@ PLACE = """
             config.get_visible_devices.return_value = list(visible)
             config.get_logical_device_configuration.return_value = None
             core.use_cuda.side_effect = fails
+            if listed == "all":
+                devices.list_devices(configs.append)
+                return configs[0].gpu_options.visible_device_list, devices._choice.is_made
             if listed is None:
                 devices.before_first_op(id, mock.Mock(_initialized=False))
             else:
@@ -50,8 +53,16 @@ PLACE = """
         "one for each task": placed("w", "w", files=(ranks.rank,)),
         "no driver": placed("yz", fails=OSError("no driver")),
         "session": placed("wxyz", listed=""),
+        "listing": placed("wxyz", listed="all"),
         "session's pick": placed("wxyz", listed="2"),
     }
+    from tensorflow.python.client import device_lib
+
+    mine["chosen"] = []
+    for ask in (tf.test.is_gpu_available, tf.test.gpu_device_name, device_lib.list_local_devices):
+        devices._choice = devices._Choice()
+        ask()
+        mine["chosen"].append(devices._choice.is_made)
     os.environ["CUDA_VISIBLE_DEVICES"] = "3"
     mine["picked by variable"] = placed("z", "z")
     everyones, ranks.served = ranks.allgather(mine, "the test"), False
@@ -71,6 +82,14 @@ def test_the_ranks_of_a_host_take_its_gpus_in_turn(placed):
     assert placed["none"] == [None] * 3
     assert placed["two"] == [["y", 2, False, []], ["y", 2, False, []], ["z", 3, False, []]]
     assert placed["session"] == [["0", []], ["0", []], ["1", []]]
+
+
+def test_a_listing_of_devices_starts_only_the_ranks_own_gpu(placed):
+    assert placed["listing"] == [["0", True], ["0", True], ["1", True]]
+
+
+def test_tensorflows_questions_about_gpus_all_choose_one_first(placed):
+    assert placed["chosen"] == [[True] * 3] * 3
 
 
 def test_a_gpu_for_each_task_is_no_crowd(placed):

@@ -142,7 +142,7 @@ def keras_2_batches(original: Any, adapter: Any, loader: Any, *pool: Any) -> Cal
 
 def opener(adapter: Any, spec: Any) -> feeds.Opener | None:
     """For Keras 3, if the adapter's batches can stay on the ranks."""
-    loader = getattr(adapter, "py_dataset", None)
+    loader = adapter.py_dataset if private.has_batches(adapter) else None
     if not can_divide(loader) or adapter.enqueuer or adapter.class_weight is not None:
         return None
     leaves = [leaf.dtype.as_numpy_dtype for leaf in tf.nest.flatten(spec)]

@@ -35,6 +35,8 @@ class _Loop:
         model = self.model
         is_graph = not (model.run_eagerly or tf.config.functions_run_eagerly())
         function = getattr(model, self.function, None)
+        if isinstance(function, private.Function) and self.function != FUNCTIONS["predict"]:
+            return False  # before Keras 3.7 it takes the iterator, and would keep one batch
         is_own = private.is_of_keras(private.traced_by(function), "backend")
         return is_graph and is_own and model.steps_per_execution == 1 and context.can_divide()
 

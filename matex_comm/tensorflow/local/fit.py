@@ -56,7 +56,7 @@ def make_train_function(
     def run(iterator: Any) -> Any:
         if isinstance(iterator, private.Iterator):
             _datasets[model] = private.dataset_of(iterator)
-        with contextlib.nullcontext() if keras.is_3 else in_place():
+        with contextlib.nullcontext() if keras.binds_step_at_once else in_place():
             return function(iterator)
 
     vars(model)["train_function"] = functools.update_wrapper(run, function, updated=())

@@ -74,6 +74,9 @@ def uneven_shards_fit_as_their_union_does():
     with matex_comm.alone():
         want = twin.fit(union, epochs=2, validation_data=(x, y), verbose=0).history
     assert got.keys() == want.keys() and identical(model.get_weights())
+    if getattr(keras, "__version__", "").startswith(("3.0.", "3.1.")):
+        for logs in (got, want):  # their loss is a mean over batches, whatever their sizes
+            del logs["loss"], logs["val_loss"]
     for ours, theirs in zip(
         [*got.values(), *model.get_weights()], [*want.values(), *twin.get_weights()]
     ):
