@@ -14,7 +14,7 @@ class Kind(enum.Enum):
     LOADING = enum.auto()  # input that is divided likewise
     UPDATE = enum.auto()  # divided among the ranks of each host
     WHOLE = enum.auto()  # an op of a graph
-    FEW_ROWS = enum.auto()  # any op of a call in which no product could be divided
+    FEW_ROWS = enum.auto()  # work that several ranks repeat, as there was too little to cut
     INPUT = enum.auto()
     EAGER = enum.auto()
     PREDICT = enum.auto()  # what `predict` and `evaluate` do around their steps

@@ -26,6 +26,11 @@ class Link:
         halving = 2 * (hops * self.latency + size * (hosts - 1) / hosts / self.bandwidth)
         return min(halving, hops * (self.latency + size / self.bandwidth))
 
+    def move(self, size: float, hosts: int) -> float:
+        """All hosts compare their headers, and then each sends this much."""
+        hops = math.ceil(math.log2(hosts)) + bool(size)
+        return hops * self.latency + size / self.bandwidth
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -43,11 +48,25 @@ class Cluster:
         return ranks // self.hosts(ranks)
 
 
+class Peers(NamedTuple):
+    """The ranks with which one exchanges its boxes in a move: the nearest `number` of its group."""
+
+    number: int = 0
+    group: int = 1  # its size
+    stride: int = 1  # ranks from one member to the next
+
+    def remote(self, ranks_per_host: int) -> float:
+        """The share of them that lies on other hosts, on average."""
+        near = max(ranks_per_host // self.stride, 1)
+        return 0 if near >= self.group else max(1 / near, (self.number + 1 - near) / self.number)
+
+
 class Event(NamedTuple):
     at: float  # seconds into the rehearsal
-    kind: Literal["start", "wait", "sum", "update", "loading"]
+    kind: Literal["start", "wait", "sum", "move", "update", "loading"]
     amount: float  # bytes; for the last two, seconds of work that the ranks would share
     slot: int = -1  # of a bucket
+    peers: Peers = Peers()
 
 
 @dataclass(frozen=True)
@@ -61,6 +80,7 @@ class Rehearsal:
     costs: list[Cost]
     memory: int  # resident bytes
     divided: float  # the share of the arithmetic
+    splits: str = ""  # the mesh and what it cuts, in words
 
 
 class Forecast(NamedTuple):
@@ -87,12 +107,20 @@ def forecast(rehearsal: Rehearsal, cluster: Cluster) -> Forecast:
         elif event.kind == "wait":
             waited += max(arrivals.pop(event.slot, now) - now, 0)
         else:
-            seconds = cluster.link.allreduce(event.amount, hosts)
+            seconds = _blocking(event, cluster, ranks)
             waited += seconds
             link_free = max(link_free, now) + seconds  # buckets on their way lose that time
     work = (rehearsal.seconds - saved / rehearsal.steps) / speed
     waiting = waited / rehearsal.steps
     return Forecast(ranks, work + waiting, waiting, rehearsal.memory)
+
+
+def _blocking(event: Event, cluster: Cluster, ranks: int) -> float:
+    """A sum crosses the link once for each host. In a move, each rank sends its own boxes."""
+    hosts, sharers = cluster.hosts(ranks), min(cluster.ranks_per_host, ranks)
+    if event.kind == "sum":
+        return cluster.link.allreduce(event.amount, hosts)
+    return cluster.link.move(event.amount * sharers * event.peers.remote(sharers), hosts)
 
 
 def enough(forecasts: list[Forecast]) -> Forecast:

@@ -96,6 +96,10 @@ class Report:
             ]
             for each in self.forecasts
         ]
+        splits = [
+            [str(each.ranks), each.splits if each.divided else "not at all"]
+            for each in self.rehearsals[1:]
+        ]
         header = ["Ranks", "Hosts", "Step, ms", "Link, ms", "Gain", "Efficiency", "MB a rank", ""]
         cores = _count(self.cluster.cores, "core")
         return "\n\n".join(
@@ -104,6 +108,7 @@ class Report:
                 _table(["Where it goes", "Line", "ms", "Share", "Divided"], parts, left=(0, 1)),
                 f"With {self.assumptions()}:",
                 _table(header, forecasts, left=(7,)),
+                _table(["Ranks", "How they divide a step"], splits, left=(1,)),
                 self.advice(),
                 textwrap.fill(self._caveats(), 90),
             ]

@@ -11,8 +11,9 @@ _LARGER = "Use a larger batch, or fewer ranks"
 _CAUSES = {
     Kind.WHOLE: "ops run whole, undivided, above all {label} at {line}. Write that with "
     "TensorFlow ops that treat each row by itself, or move it out of the step.",
-    Kind.FEW_ROWS: "nothing is divided in the step at {line}, whose batch is likely to have fewer "
-    f"rows than there are ranks. {_LARGER}.",
+    Kind.FEW_ROWS: "ranks repeat each other's work in the step at {line}, whose batch is likely to "
+    "have fewer rows than there are ranks, and samples that are too small to cut, or of a kind "
+    f"that we cannot cut. {_LARGER}.",
     Kind.INPUT: "rank 0 loads all the input of {line}. If that is Python which may run in other "
     "processes, give a PyDataset `use_multiprocessing=True` and `workers=2` or more, or give "
     "`tf.numpy_function` `stateful=False`. Otherwise prepare the data once, or add `.cache()`. "
@@ -24,16 +25,17 @@ _CAUSES = {
     Kind.PYTHON: "the script's own Python runs, above all at {line}. Do that less often or "
     "before training, or use the ranks for separate runs, with MATEX_ENABLE=0.",
     Kind.OVERHEAD: f"the work at {{line}} is too small to be worth dividing. {_LARGER}.",
-    Kind.UPDATE: "every host updates all the weights, at {line}. Use a larger batch, or more "
-    "ranks on fewer hosts.",
+    Kind.UPDATE: "every host updates all the weights that cannot stay in shards, at {line}. Use a "
+    "larger batch, or more ranks on fewer hosts.",
     Kind.WAIT: f"the ranks wait for each other in the step at {{line}}. {_LARGER}, each with a "
     "core of its own.",
     Kind.SLOW_RANK: "the others wait for {label}, which is slower in the step at {line}. Give "
     "all ranks the same kind and number of cores, with nothing else running on them.",
 }
 _LINK = (
-    "the ranks wait for the link between hosts, in the step at {line}. Use a larger batch or fewer "
-    "hosts, or halve the bytes with MATEX_COMPRESSION=bf16, which rounds the gradients."
+    "the ranks wait for the link between hosts, in the step at {line}. Use more ranks on fewer "
+    "hosts, or a larger batch, or halve the gradients' bytes with MATEX_COMPRESSION=bf16, which "
+    "rounds them."
 )
 
 
@@ -68,8 +70,8 @@ def is_poor(costs: Sequence[Cost], job: World) -> bool:
     return gain(costs, job) - 1 < POOR * (job.size - 1)
 
 
-def notice(costs: Sequence[Cost], job: World, step: float) -> str:
-    """The gain, and the one or two causes that cost most."""
+def notice(costs: Sequence[Cost], job: World, step: float, splits: str = "") -> str:
+    """The gain, how the step is divided, and the one or two causes that cost most."""
     causes, everything = dict(_CAUSES), sum(cost.seconds for cost in costs)
     if job.sharers == job.size:
         del causes[Kind.UPDATE]
@@ -78,6 +80,8 @@ def notice(costs: Sequence[Cost], job: World, step: float) -> str:
     lines = [
         f"At the pace of its first steps ({milliseconds(step)} ms each), this run is about "
         f"{gain(costs, job):.1f} times as fast on {job.size} ranks as on one."
+        + f" They divide a step as {splits}."
+        * bool(splits)
     ]
     kinds = totals((cost for cost in costs if cost.kind in causes), lambda cost: cost.kind)
     for order, (kind, seconds) in enumerate(list(kinds.items())[:2]):

@@ -11,9 +11,9 @@ from launch import ENVIRONMENT, run
 
 from matex_comm.cli import main
 from matex_comm.cli.rehearser import Script
-from matex_comm.forecast import model, plot
+from matex_comm.forecast import boxes, model, plot
 from matex_comm.forecast.costs import Cost, Kind, Place
-from matex_comm.forecast.model import Cluster, Event, Link, Rehearsal
+from matex_comm.forecast.model import Cluster, Event, Link, Peers, Rehearsal
 from matex_comm.forecast.report import Report
 
 FIT = """\
@@ -166,6 +166,37 @@ def test_a_host_divides_the_update_and_all_ranks_the_input():
     step = rehearsal(4, 10, Event(4, "loading", 4), Event(5, "sum", 100), Event(9, "update", 2))
     assert model.forecast(step, Cluster(SLOW, crowding=2)).seconds == 7 + 1.5
     assert model.forecast(step, Cluster(SLOW, 2, crowding=2)).seconds == 2 * 6 + 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "held", "start", "size", "adds", "halo", "expected"),
+    [
+        pytest.param([8, 5], [0, 0], [-2, -1], [12, 7], False, 0, (20, 2), id="halo"),
+        pytest.param([12, 5], [-2, 0], [0, 0], [8, 5], True, 0, (20, 2), id="its gradient"),
+        pytest.param([8, 5], [0, 0], [-3, 0], [11, -1], False, 0, (15, 1), id="causal"),
+        pytest.param([8, 5], [0, 0], [0, 0], [8, 5], True, 0, (0, 1), id="no halo"),
+        pytest.param([8, 5], [0, 0], [0, 0], [32, 5], False, None, (120, 3), id="gather"),
+        pytest.param([8, 20], [0, 0], [0, 0], [32, 5], False, None, (120, 3), id="all-to-all"),
+        pytest.param([32, 5], [0, 0], [0, 0], [8, 5], True, None, (120, 3), id="reduce-scatter"),
+        pytest.param([], [], [], [], True, None, (3, 3), id="sum"),
+    ],
+)
+def test_what_a_move_among_four_exchanges(shape, held, start, size, adds, halo, expected):
+    assert boxes.exchanged([4, 0, 1, *held, *start, *size], shape, adds, halo) == expected
+
+
+@pytest.mark.parametrize(
+    ("peers", "seconds"),
+    [
+        pytest.param(Peers(2, 16), 3, id="only a host's outer halos cross"),
+        pytest.param(Peers(2, 4), 0, id="a group within a host"),
+        pytest.param(Peers(2, 4, stride=4), 12, id="a group with a rank on each host"),
+        pytest.param(Peers(15, 16), 12 * 12 / 15, id="all-to-all"),
+    ],
+)
+def test_a_move_takes_the_link_for_its_peers_on_other_hosts(peers, seconds):
+    step = rehearsal(16, 10, Event(5, "move", 300, peers=peers))
+    assert model.forecast(step, Cluster(SLOW, ranks_per_host=4)).waiting == pytest.approx(seconds)
 
 
 def test_the_advice_is_the_fewest_ranks_near_the_best_and_names_stay_text(tmp_path):

@@ -90,4 +90,4 @@ def _judge(job: world.World) -> steps.Watcher[None]:
         costs = verdict.with_waits(costs, shares, job, line) if shares else costs
         if not verdict.is_poor(costs, job):
             return
-    log.notice(verdict.notice(costs, job, step))
+    log.notice(verdict.notice(costs, job, step, steps.splits_text() if divided else ""))

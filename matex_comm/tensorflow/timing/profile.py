@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from matex_comm.forecast.costs import OPTIMIZER, Cost, Kind, Place
+from matex_comm.runtime import world
 from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.sessions import unseen
 from matex_comm.tensorflow.timing import places, steps
@@ -19,6 +20,7 @@ from matex_comm.tensorflow.timing.steps import Call
 _OP_SECONDS = 1e-5  # of any op, this much is the same for fewer rows
 _GAP_SECONDS = 1e-3  # a call that shows no op for longer is at work unseen, as under XLA
 _CONTAINERS = re.compile("(While|If|Case|PartitionedCall)$")
+_PRODUCTS = re.compile("MatMul|Conv[23]|Einsum")
 _FETCH = re.compile(r"IteratorGetNext\w*Op::DoCompute")
 _HAND_OVER = ("MatexAgree", "MatexShare", "MatexDeal")
 _LABELS = {
@@ -50,6 +52,7 @@ class Profile:
         self._calls = [call for call in watch.calls if call.end <= moments[-1]]
         self._begins = [call.begin for call in self._calls]
         self._input = _Work(Kind.LOADING if watch.input_is_divided else Kind.INPUT)
+        self._products: dict[tuple[Any, Kind], float] = defaultdict(float)  # seconds, by source
         spans = [span for event in recording.events() for span in self._spans(event)]
         spans += [(c.begin, c.end, _CALL, _Work(None, c)) for c in self._calls]
         self._seconds: dict[_Work, float] = defaultdict(float)
@@ -101,8 +104,20 @@ class Profile:
                 yield Kind.FEW_ROWS, place._replace(line=call.line), 1
             elif kind in (None, Kind.WHOLE):
                 yield Kind.WHOLE, place, 1 if kind else 1 - share
+            elif kind is Kind.DIVIDED:
+                yield kind, place, (spread := self._spread(call))
+                yield Kind.FEW_ROWS, place._replace(line=call.line), 1 - spread
             elif kind:
                 yield kind, place, 1
+
+    def _spread(self, call: Call) -> float:
+        """How far a call's divided ops are spread over all ranks, where some may be replicas. The
+        arithmetic's share tells, once the products that run whole are allowed for."""
+        whole, divided = (self._products[call.source, kind] for kind in (Kind.WHOLE, Kind.DIVIDED))
+        if not (divided and call.arithmetic):
+            return 1
+        divided *= world.current().size
+        return min(call.divided / call.arithmetic * (divided + whole) / divided, 1)
 
     def _locate(self) -> dict[tuple[Any, str], Place]:
         names = defaultdict(set)
@@ -138,6 +153,8 @@ class Profile:
             origin = self._watch.atlas.origin(op) if is_ours else places.Origin(op, False)
             level, name = (_KNOWN, origin.name) if origin else (_VAGUE, op)
             kind = origin and (Kind.DIVIDED if origin.divided and call.divided else Kind.WHOLE)
+            if kind and _PRODUCTS.search(title):
+                self._products[call.source, kind] += end - begin
             started = min(begin + _OP_SECONDS, end)
             yield begin, started, level, _Work(Kind.OVERHEAD, call, name)
             yield started, end, level, _Work(kind or None, call, name)

@@ -19,7 +19,7 @@ from matex_comm.runtime.errors import MatexError
 from matex_comm.tensorflow.calls import functions
 from matex_comm.tensorflow.served import mirrors
 from matex_comm.tensorflow.sessions import runs
-from matex_comm.tensorflow.timing import profile, steps
+from matex_comm.tensorflow.timing import moves, profile, steps
 
 _WINDOW_SECONDS = 2.0  # after which fewer steps will do
 _LONGEST_STEP = 3600.0
@@ -90,6 +90,7 @@ def _start_afresh() -> None:
     mirrors.forget_shards()
     watch = steps.current()
     watch.trains.clear()
+    watch.splits.clear()
     watch.anchor = None
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the last job's peak would pass for this one's
@@ -106,10 +107,8 @@ def _measure(ranks: int, count: int) -> steps.Watcher[Rehearsal]:
 
     if count > 1:  # the profiler slows short steps
         moments = yield from steps.window(lambda moments: is_enough(moments, 3))
-    taken = yield from profile.take(
-        lambda m: is_enough(m, 1), _LONGEST_STEP, _core.take_events, _usual
-    )
-    collectives, after = _core.take_events(), _core.statistics()
+    taken = yield from profile.take(lambda m: is_enough(m, 1), _LONGEST_STEP, _take_events, _usual)
+    (collectives, moved), after = _take_events(), _core.statistics()
     moments = moments if count > 1 else taken.moments
     seconds = _typical(moments)
 
@@ -124,11 +123,17 @@ def _measure(ranks: int, count: int) -> steps.Watcher[Rehearsal]:
         for each in collectives
         if (name := _core.EVENTS[each["event"]]) in _EVENTS and first <= each["end"] / 1e9 <= last
     ]
+    events += [e._replace(at=(e.at - first) * scale) for e in moved if first <= e.at <= last]
     sums = totals(taken.costs(line), lambda cost: (cost.kind, cost.place))
     costs = [Cost(kind, place, each * scale) for (kind, place), each in sums.items() if each]
     divided, arithmetic = (after[n] - before[n] for n in ("divided_arithmetic", "arithmetic"))
     share = divided / arithmetic if arithmetic else 0
-    return Rehearsal(ranks, seconds, profiled, sorted(events), costs, memory, share)
+    events.sort(key=lambda event: event.at)
+    return Rehearsal(ranks, seconds, profiled, events, costs, memory, share, steps.splits_text())
+
+
+def _take_events() -> tuple[list[dict[str, int]], list[Event]]:
+    return _core.take_events(), moves.take()
 
 
 def _resident_bytes() -> int:

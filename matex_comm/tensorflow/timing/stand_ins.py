@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from matex_comm.runtime import patching
+from matex_comm.runtime import patching, world
 from matex_comm.tensorflow import partition, private, xla
 from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.inputs import crews, image_loaders, iterators, tickets
 from matex_comm.tensorflow.partition import sourcing
 from matex_comm.tensorflow.served import sharded
-from matex_comm.tensorflow.timing import steps
+from matex_comm.tensorflow.timing import moves, steps
 
 
 def install() -> None:
@@ -80,10 +80,15 @@ def _rewrite(graph: Graph, plan: partition.Plan) -> None:
     """Nodes keep their order, and so the names that tell the script's ops apart."""
     nodes, changes = graph.nodes, dict[Value, Value]()
     graph.nodes, b = [], Builder(graph)
+    buckets = _Buckets(b)
     for node in nodes:
         node.inputs = [changes.get(value, value) for value in node.inputs]
         if node.op in _STAND_INS:
             changes.update(zip(node.outputs, _STAND_INS[node.op](b, node)))
+        elif node.op == "MatexStart" and node.attr("mode"):
+            buckets.start(node)
+        elif node.op == "MatexWait" and node.attr("mode"):
+            changes.update(zip(node.outputs, buckets.wait(node)))
         elif node.op == updates.UPDATE and node.attr("flag") != updates.ALL_ROWS:
             _update(b, node, plan)
         else:
@@ -111,6 +116,89 @@ def _gather(b: Builder, node: Node) -> list[Value]:
 
     node.inputs[2] = repeated(part, rows, half)
     return [repeated(b.add(node).outputs[0], half, total)]
+
+
+def _move(b: Builder, node: Node) -> list[Value]:
+    """The core alone leaves zeros for all that other ranks hold. That does for a halo. Anything
+    else may be divided by, so there this rank's own values are repeated."""
+    noted = moves.note(b, node)
+    if node.attr(moves.HALO, -1) >= 0:
+        node.control = [*node.control, noted]
+        return b.add(node).outputs
+    _, box, x = node.inputs
+    box, shape, one = b.cast(box, tf.int32), b("Shape", x), b.constant(1)
+    parts, axes = b.item(box, 0), b("Shape", shape)
+    sizes = b("Slice", box, b("Sub", b("Shape", box), axes), axes)
+    sizes = b("SelectV2", b("Less", sizes, b.constant(0)), shape, sizes)
+    y = _resized(b, x, sizes, pads=b("LessEqual", parts, one))
+    if node.attr("flag"):
+        y = b("Mul", y, b.cast(b("Maximum", parts, one), y.dtype))
+    node.op, node.inputs, node.attrs, node.control = "NoOp", [], {}, [noted]  # for its successors
+    b.add(node)
+    return [y]
+
+
+def _resized(b: Builder, x: Value, shape: Value, pads: Value | None = None) -> Value:
+    """As `numpy.resize`: the elements, again and again. With `pads` only once, and then zeros."""
+    zero, one = b.constant([0]), b.constant([1])
+    flat = b("Reshape", x, b.constant([-1]))
+    want, have = b("Reshape", b("Prod", shape, zero), one), b("Shape", flat)
+    taken = b("Mul", want, b("Minimum", have, one))
+    if pads is not None:
+        taken = b("SelectV2", pads, b("Minimum", want, have), taken)
+    have = b("Maximum", have, one)
+    times = b("ConcatV2", [b("FloorDiv", taken, have), one], b.constant(0))
+    copies = b("Tile", b("ExpandDims", flat, b.constant(0)), times)
+    pieces = [
+        b("Reshape", copies, b.constant([-1])),
+        b("Slice", flat, zero, b("FloorMod", taken, have)),
+        b("Fill", b("Sub", want, taken), b.constant(0, x.dtype)),
+    ]
+    return b("Reshape", b("ConcatV2", pieces, b.constant(0)), shape)
+
+
+class _Buckets:
+    """One that scatters or gathers costs what a sum of half its size does, and becomes that."""
+
+    def __init__(self, b: Builder) -> None:
+        self._b = b
+        self._started: dict[int, tuple[list[Value], list[Value]]] = {}  # by slot: halves, results
+
+    def start(self, node: Node) -> None:
+        b, (token, scale, *members), cuts = self._b, node.inputs, node.attr("cuts")
+        halves, results = [], []
+        for x, axis, length in zip(members, cuts[::2], cuts[1::2]):
+            if node.attr("mode") == 2:
+                x = result = _resized(b, x, self._with_length(x, axis, b.constant(length)))
+            else:
+                is_off = b("Less", scale, b.constant(0, scale.dtype))
+                rows = b.constant(world.rows_of(0, length).stop)
+                rows = b("SelectV2", is_off, b.constant(length), rows)
+                result = _resized(b, x, self._with_length(x, axis, rows))
+            flat = b("Reshape", x, b.constant([-1]))
+            half = b("FloorDiv", b("Shape", flat), b.constant(2))
+            halves.append(b("Slice", flat, b.constant([0]), half))
+            results.append(result)
+        self._started[node.attr("number")] = halves, results
+        self._as_sum(node, [token, scale, *halves])
+
+    def wait(self, node: Node) -> list[Value]:
+        halves, results = self._started.pop(node.attr("number"))
+        self._as_sum(node, [*node.inputs[:2], *halves])
+        results = [self._b("Identity", result) for result in results]
+        for result in results:
+            result.node.control = [node]
+        return results
+
+    def _with_length(self, x: Value, axis: int, length: Value) -> Value:
+        b = self._b
+        lengths = b("ExpandDims", length, b.constant(0))
+        return b("TensorScatterUpdate", b("Shape", x), b.constant([[axis]]), lengths)
+
+    def _as_sum(self, node: Node, inputs: list[Value]) -> None:
+        node.inputs = inputs
+        node.set(mode=0, cuts=[])
+        self._b.add(node)
 
 
 def _update(b: Builder, node: Node, plan: partition.Plan) -> None:
@@ -141,4 +229,9 @@ def _deal(b: Builder, node: Node) -> list[Value]:
     return b.add(node).outputs
 
 
-_STAND_INS = {"MatexSum": _sum, "MatexGather": _gather, sourcing.DEAL: _deal}
+_STAND_INS = {
+    "MatexSum": _sum,
+    "MatexGather": _gather,
+    "MatexMove": _move,
+    sourcing.DEAL: _deal,
+}

@@ -49,6 +49,8 @@ class Watch:
     input_is_divided: bool = False
     trains: dict[Hashable, bool] = field(default_factory=dict)  # for each call that has been seen
     anchor: Hashable = None  # the call with which a step begins
+    latest: Hashable = None  # the call that is under way, or the last
+    splits: dict[bool, str] = field(default_factory=dict)  # the last plan's, by whether it trains
     missed: int = 0
     depth: int = 0  # of the calls that are under way
 
@@ -101,6 +103,7 @@ def _tick(key: Hashable, trains: Callable[[], bool]) -> None:
     if watch.depth:
         return
     waits.note()
+    watch.latest = key
     if key not in watch.trains:
         watch.trains[key], watch.anchor = trains(), None
     elif watch.trains[key]:
@@ -223,4 +226,11 @@ def new_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 def note_plan(plan: Any) -> None:
     if _watch and plan:
         _watch.atlas.note_plan(plan)
+        _watch.splits[_watch.trains.get(_watch.latest, False)] = getattr(plan, "splits_text", "")
         _watch.anchor = None  # a step that plans is no typical one
+
+
+def splits_text() -> str:
+    """How the training step is divided, in words."""
+    splits = current().splits
+    return splits.get(True) or splits.get(False, "")

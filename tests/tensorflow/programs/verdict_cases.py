@@ -90,15 +90,16 @@ def tiny():
 
 
 def one_row():
-    model = keras.Sequential([keras.Input((96, 96, 32)), layers.Conv2D(64, 5)])
+    """Its sample is too small to be worth cutting."""
+    model = keras.Sequential([keras.Input((20, 20, 32)), layers.Conv2D(64, 5)])
 
-    @tf.function(input_signature=[tf.TensorSpec((None, 96, 96, 32))])
+    @tf.function(input_signature=[tf.TensorSpec((None, 20, 20, 32))])
     def step(x):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(model(x) ** 2)
         return tape.gradient(loss, model.trainable_variables)
 
-    x = tf.ones((1, 96, 96, 32))
+    x = tf.ones((1, 20, 20, 32))
     return lambda: step(x)  # one_row
 
 
