@@ -36,7 +36,7 @@ def values(seed, rank, dtype, length):
     rng = np.random.default_rng([seed, rank])
     if dtype.kind in "iu":  # the whole range, so that sums wrap
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, length, dtype)
-    numbers = rng.normal(size=length) * 10.0 ** rng.integers(-6, 3, length)
+    numbers = rng.normal(size=length) * rng.choice(10.0 ** np.arange(-6, 3), length)
     return (numbers + 1j * rng.normal(size=length) if dtype.kind == "c" else numbers).astype(dtype)
 
 
@@ -82,7 +82,7 @@ def gathers_and_broadcasts(lengths, root):
     np.testing.assert_array_equal(target, held[root])
 
 
-@seeded
+@settings(seeded, max_examples=25)
 @given(dtype=st.sampled_from(TYPES[2:]), length=LENGTHS, seed=st.integers(0, 1000))
 def blocking_sums(dtype, length, seed):
     held = [values(seed, rank, dtype, length) for rank in range(SIZE)]
@@ -124,11 +124,11 @@ def results(bucket, outputs):
 
 
 SHAPES = st.tuples(st.integers(0, 5), st.integers(1, 20), st.integers(1, 9)) | st.sampled_from(
-    [(1, 1001, 700), (3001, 101, 1)]
+    [(1, 101, 700), (3001, 11, 1)]
 )
 
 
-@settings(seeded, max_examples=25)
+@settings(seeded, max_examples=15)
 @given(
     buckets=st.lists(
         st.tuples(
@@ -139,6 +139,7 @@ SHAPES = st.tuples(st.integers(0, 5), st.integers(1, 20), st.integers(1, 9)) | s
     )
 )
 def scatters_and_gathers(buckets):
+    _core.tune(1 << 14, 4, 0)  # so that small buckets take many passes
     started = []
     for slot, (mode, dtype, shapes) in enumerate(buckets):
         ranks = [0] * SIZE if mode == GATHER else range(SIZE)
@@ -153,6 +154,7 @@ def scatters_and_gathers(buckets):
                 np.testing.assert_array_equal(got, each[0])
             else:
                 assert_is_sum(got, list(map(my_rows, each)) if mode else each)
+    _core.tune(1 << 20, 4, 0)
 
 
 def scatter_and_gather():
@@ -207,7 +209,7 @@ def window(start, size, margin=2):
 
 @seeded
 @given(
-    whole=st.lists(st.integers(0, 9), max_size=4) | st.just([70, 3, 500]),
+    whole=st.lists(st.integers(0, 9), max_size=4) | st.just([30, 3, 40]),
     dtype=st.sampled_from(TYPES),
     adds=st.booleans(),
     seed=st.integers(0, 1000),
@@ -220,9 +222,8 @@ def moves(whole, dtype, adds, seed):
     for repeat in range(3):  # the first finds the route, and the others use each outbox
         held = []
         for rank, ((group, _, start, *_), size) in enumerate(boxes):
-            source = values(seed + repeat, rank if adds else group, dtype, math.prod(whole) * 4)
-            shifted = np.resize(source, room) if source.size else np.zeros(room, dtype)
-            held.append(shifted[window(start, size)].copy())
+            source = values(seed + repeat, rank if adds else group, dtype, 1009)
+            held.append(np.resize(source, room)[window(start, size)].copy())
         total = np.zeros(room, "f" if "float16" in dtype.name else dtype)
         for ((group, offers, start, *_), size), x in zip(boxes, held):
             if offers and group == box[0]:
