@@ -24,7 +24,7 @@ cdef void staged(Task* task, void* stream) noexcept nogil:
     for i in range(task.count):
         size += round_up(pieces[i].size, LINE)
     if action == START_PIECES:
-        abandon_bucket(&buckets[task.call.slot])
+        abandon_bucket(&engine.slots[task.call.slot])
     reserve(stage, PRIVATE, size)
     for i in range(task.count):
         mirror.pieces[i] = Piece(stage.data + at, pieces[i].size)
@@ -76,16 +76,16 @@ cdef int64_t queue_gather(Task* task, void* stream) noexcept nogil:
     if not exchange(queue.history, task.numbers[2] * task.call.width, NULL, 0):
         return 0
     for rank in range(job.size):
-        total += headers[rank].value
+        total += lockstep.headers[rank].value
     if total != task.pieces[0].size:
         halt(MISMATCH, 0)
     in_group(nccl.GroupStart())
     for rank in range(job.size):
-        if headers[rank].value:
-            in_group(nccl.Broadcast(at, at, headers[rank].value, NCCL_UINT8, rank, nccl.communicator, stream))
-        at += headers[rank].value
+        if lockstep.headers[rank].value:
+            in_group(nccl.Broadcast(at, at, lockstep.headers[rank].value, NCCL_UINT8, rank, nccl.communicator, stream))
+        at += lockstep.headers[rank].value
     end_group()
-    return headers[job.rank].value
+    return lockstep.headers[job.rank].value
 
 
 cdef int64_t queue_bucket(Task* task, void* stream) noexcept nogil:

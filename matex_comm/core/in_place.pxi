@@ -63,37 +63,29 @@ cdef void read_move(Move* move, Task* task) noexcept nogil:
 
 
 cdef void sum_pieces(Task* task) noexcept nogil:
-    cdef Piece* pieces = task.pieces
-    cdef int64_t size = 0, at = 0
+    cdef Term* terms = <Term*>allocate(task.count * sizeof(Term))
     cdef int i
-    enter(task.call.what)
     for i in range(task.count):
-        grow_scratch(2 * (size + pieces[i].size))
-        copy(scratch + size, pieces[i].data, pieces[i].size)
-        size += pieces[i].size
-    sum_over_ranks(scratch + size, scratch, size, scalar_of(task.call.dtype))
-    for i in range(task.count):
-        copy(pieces[i].data, scratch + size + at, pieces[i].size)
-        at += pieces[i].size
-    leave(size)
+        terms[i] = Term(task.pieces[i].data, task.pieces[i].data, task.pieces[i].size)
+    sum_terms(terms, task.count, task.call.dtype, task.call.what)
+    free(terms)
 
 
 cdef void gather_piece(Task* task) noexcept nogil:
     cdef Piece whole = task.pieces[0]
     cdef int64_t size = task.numbers[2] * task.call.width
+    cdef char* mine = whole.data + task.numbers[1] * task.call.width
     enter(task.call.what)
-    grow_scratch(size)  # MPI sends from no buffer that it receives into
-    copy(scratch, whole.data + task.numbers[1] * task.call.width, size)
-    if begin_gather(task.call.dtype, scratch, size, 1) != whole.size and not aborts.is_known:
+    if begin_gather(task.call.dtype, mine, size, 1) != whole.size and not aborts.is_known:
         halt(MISMATCH, 0)
-    end_gather(whole.data, scratch, 1)
+    end_gather(whole.data, mine, 1)
     leave(size)
 
 
 cdef void on_host(Task* task) noexcept nogil:
     cdef Call* call = &task.call
     cdef Piece* pieces = task.pieces
-    cdef Bucket* bucket = &buckets[call.slot]
+    cdef Bucket* bucket = &engine.slots[call.slot]
     cdef Member* member
     cdef Move move
     cdef int i

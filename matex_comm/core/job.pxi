@@ -71,6 +71,7 @@ cdef struct Place:  # of a rank
     int host, local_rank
 
 cdef struct Hosts:
+    Place* places  # by rank
     int* ranks  # all of the job's, by host and then by local rank
     int* firsts  # where each host's begin among those, and where the last one's end
 
@@ -81,10 +82,10 @@ cdef struct List:  # bytes that grow at the end
 cdef struct Counters:
     int64_t collectives, buckets, rounds, messages, bytes_sent, waited_ns, gradient_bytes
     int64_t repairs, pinned_bytes, unpinned_bytes, allocations
+    int64_t first_rows  # see `take_rows`
     double divided_arithmetic, arithmetic  # multiply-adds
 
 cdef Job job
-cdef Place* places  # by rank
 cdef Hosts hosts
 cdef Counters counters
 cdef pthread_mutex_t arithmetic_lock
@@ -140,7 +141,15 @@ cdef void clear(List* items) noexcept nogil:
 
 
 cdef inline bint is_on_host(int rank) noexcept nogil:
-    return places[rank].host == places[job.rank].host
+    return host_of(rank) == host_of(job.rank)
+
+
+cdef inline int host_of(int rank) noexcept nogil:
+    return hosts.places[rank].host
+
+
+cdef inline int local_rank_of(int rank) noexcept nogil:
+    return hosts.places[rank].local_rank
 
 
 cdef inline int ranks_on(int host) noexcept nogil:
@@ -153,11 +162,11 @@ cdef inline int rank_at(int host, int local_rank) noexcept nogil:
 
 cdef inline int carrier_of(int rank, int host) noexcept nogil:
     """The one of a host's ranks that trades with `rank` for all of them. On its own host, itself."""
-    return rank_at(host, places[rank].local_rank % ranks_on(host))
+    return rank_at(host, local_rank_of(rank) % ranks_on(host))
 
 
 cdef inline bint is_carried_here(int rank) noexcept nogil:
-    return places[rank].local_rank % job.local_size == job.local_rank
+    return local_rank_of(rank) % job.local_size == job.local_rank
 
 
 cdef inline int64_t first_row(int64_t length, int64_t rank) noexcept nogil:
@@ -170,18 +179,18 @@ cdef inline int64_t count_rows(int64_t length, int rank) noexcept nogil:
 
 
 cdef int open_job(dict layout, list ranks) except -1:
-    global job, places
+    global job
     job = layout
-    places = <Place*>allocate(job.size * sizeof(Place))
+    hosts.places = <Place*>allocate(job.size * sizeof(Place))
     hosts.ranks = <int*>allocate(job.size * sizeof(int))
     hosts.firsts = <int*>allocate((job.hosts + 1) * sizeof(int))
     for rank in range(job.size):
-        places[rank] = ranks[rank]
-        hosts.firsts[places[rank].host + 1] += 1
+        hosts.places[rank] = ranks[rank]
+        hosts.firsts[host_of(rank) + 1] += 1
     for host in range(job.hosts):
         hosts.firsts[host + 1] += hosts.firsts[host]
     for rank in range(job.size):
-        hosts.ranks[hosts.firsts[places[rank].host] + places[rank].local_rank] = rank
+        hosts.ranks[hosts.firsts[host_of(rank)] + local_rank_of(rank)] = rank
     return 0
 
 
@@ -217,6 +226,11 @@ def count_arithmetic(double divided, double everything):
 def statistics():
     """The counts since the start."""
     return counters
+
+
+def take_rows():
+    """The rows of the first data that has entered a graph since the last call, or 0."""
+    return atomic_swap(&counters.first_rows, 0)
 
 
 def rounds():

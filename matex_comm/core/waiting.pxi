@@ -130,8 +130,8 @@ cdef void give_way(bint polls) noexcept nogil:
         nap(min(max(waited // 128, 50 * MICROSECOND), 20 * MILLISECOND))  # late by under 1%
     elif not job.crowded:
         nap(MILLISECOND if waited > SECOND else 50 * MICROSECOND)
-    elif waited > 200 * MICROSECOND:
-        nap(min(max(waited // 16, 50 * MICROSECOND), MILLISECOND))
+    elif waited > 50 * MICROSECOND:
+        nap(min(max(waited // 4, 50 * MICROSECOND), MILLISECOND))
     else:
         sched_yield()
     rings_heard = load_acquire(&watch.bells.waits.rings)

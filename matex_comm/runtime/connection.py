@@ -198,8 +198,8 @@ def connect(launch: Launch, per_rank: bool = True) -> Connection:
     # On one host there is no network to wait for, so a thread helps only if it has a core.
     progress = None
     if chosen.overlap and (groups > 1 or share.cores > 1):
-        # Each test takes time from compute, so a slow link is tested less often.
-        pause_us = round(min(max(1e6 * per_mebibyte / 8, 200), 2000))
+        # Each test takes time from compute, so a slow link or a shared core gets fewer.
+        pause_us = 2000 if share.crowded else round(min(max(1e6 * per_mebibyte / 8, 200), 2000))
         progress = threading.Thread(
             target=_core.make_progress, args=[pause_us], name="matex-progress", daemon=True
         )

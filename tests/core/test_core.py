@@ -22,6 +22,7 @@ EVERYDAY = [
     "a_repeated_move_allocates_nothing",
     "a_move_follows_one_ranks_change",
     "collectives_abort",
+    "aborts_at_any_point",
     "a_scale_of_0_ignores_the_input",
     "every_16_bit_float_survives",
     "a_result_on_loan_is_not_overwritten",
@@ -50,12 +51,8 @@ def test_collectives_match_numpy(hosts, tmp_path):
 @pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
 @pytest.mark.parametrize("hosts", ["aba", slow("aaa")])
 def test_the_kernels(hosts, tmp_path):
-    cases(
-        ["moves", "replicas_do_not_count", "scatters_and_gathers"],
-        hosts,
-        tmp_path,
-        PROGRAM.with_name("core_ops.py"),
-    )
+    names = ["moves", "replicas_do_not_count", "sums_of_several_tensors", "scatters_and_gathers"]
+    cases(names, hosts, tmp_path, PROGRAM.with_name("core_ops.py"))
 
 
 def test_iallreduce_advances_without_the_caller(tmp_path):

@@ -54,7 +54,7 @@ cdef inline bint is_compressed(Bucket* bucket) noexcept nogil:
 cdef void begin_leg(Flight* flight) noexcept nogil:
     """The staging buffer holds the segment, and then this host's part as each other host has it."""
     cdef Bucket* bucket = flight.bucket
-    cdef int host, peer, here = places[job.rank].host
+    cdef int host, peer, here = host_of(job.rank)
     cdef int tag = TAGS // 2 + (2 * flight.number + flight.legs) % (TAGS // 2)
     cdef int64_t start, size, low = flight.count * here // job.hosts
     cdef int64_t count = flight.count * (here + 1) // job.hosts - low

@@ -66,6 +66,7 @@ cdef struct Engine:
     pthread_mutex_t lock
     pthread_cond_t work
     Channel channel
+    Bucket[MAX_SLOTS] slots
     Notice* notices  # for each slot and then each pass, one for each rank of the host
     int[MAX_SLOTS] queue  # slots, by bucket number
     int64_t oldest  # the number of the first bucket that is not done
@@ -81,7 +82,6 @@ cdef struct Engine:
     bint has_thread, stopping
 
 cdef Engine engine
-cdef Bucket[MAX_SLOTS] buckets
 
 
 cdef int open_engine(Channel channel) except -1:
@@ -92,8 +92,16 @@ cdef int open_engine(Channel channel) except -1:
     return 0
 
 
+cdef inline int slot_of(Bucket* bucket) noexcept nogil:
+    return bucket - engine.slots
+
+
+cdef inline Bucket* numbered(int64_t number) noexcept nogil:
+    return &engine.slots[engine.queue[number % MAX_SLOTS]]
+
+
 cdef inline Notice* notice(Bucket* bucket, int local_rank) noexcept nogil:
-    return &engine.notices[(bucket - buckets) * job.local_size + local_rank]
+    return &engine.notices[slot_of(bucket) * job.local_size + local_rank]
 
 
 cdef inline void wake(int local_rank) noexcept nogil:
@@ -170,7 +178,7 @@ cdef void abandon_bucket(Bucket* bucket) noexcept nogil:
 cdef Bucket* open_bucket(int slot, int size, int dtype, double scale, Mode mode=ALLREDUCE) noexcept nogil:
     """Make the slot ready for `size` calls of `add_member`, or of `add_cut_member` in the other
     modes, and then for `start_bucket`."""
-    cdef Bucket* bucket = &buckets[slot]
+    cdef Bucket* bucket = &engine.slots[slot]
     cdef int i
     abandon_bucket(bucket)
     for i in range(bucket.size):
@@ -206,8 +214,8 @@ cdef void start_bucket(Bucket* bucket) noexcept nogil:
     bucket.started_at = now()
     pthread_mutex_lock(&engine.lock)
     bucket.number = counters.buckets
-    engine.queue[bucket.number % MAX_SLOTS] = bucket - buckets
-    engine.history = mix(mix(engine.history, bucket - buckets), bucket.signature)
+    engine.queue[bucket.number % MAX_SLOTS] = slot_of(bucket)
+    engine.history = mix(mix(engine.history, slot_of(bucket)), bucket.signature)
     counters.buckets += 1
     mine.signature, mine.on_loan = bucket.signature, load_acquire(&bucket.loans)
     reach(bucket, 1)
@@ -215,7 +223,7 @@ cdef void start_bucket(Bucket* bucket) noexcept nogil:
     pthread_cond_signal(&engine.work)
     pthread_mutex_unlock(&engine.lock)
     wake(job.local_rank)  # a thread of this rank may have found the engine locked, or idle
-    record(BUCKET_START, bucket - buckets, bucket.started_at, bucket.count * width_of(bucket.scalar))
+    record(BUCKET_START, slot_of(bucket), bucket.started_at, bucket.count * width_of(bucket.scalar))
 
 
 cdef void start_void_bucket(int slot, Bucket* model, Member* members) noexcept nogil:
@@ -239,7 +247,7 @@ cdef void let_go_of_members() noexcept nogil:
     cdef int64_t number
     pthread_mutex_lock(&engine.lock)
     for number in range(engine.oldest, counters.buckets):
-        buckets[engine.queue[number % MAX_SLOTS]].is_void = True
+        numbered(number).is_void = True
     pthread_mutex_unlock(&engine.lock)
 
 
@@ -256,7 +264,7 @@ cdef bint place(Bucket* bucket) noexcept nogil:
     if bucket.mode != REDUCE_SCATTER:
         reserve(
             &bucket.buffers[bucket.spare],
-            2 * (bucket - buckets) + bucket.spare,
+            2 * slot_of(bucket) + bucket.spare,
             max(bucket.count, 1) * width_of(sum_type_of(bucket.scalar)),
         )
     bucket.passes = 0 if bucket.mode == ALLREDUCE else count_passes(bucket)
@@ -271,7 +279,7 @@ cdef void look_at_buckets() noexcept nogil:
     land_flights()
     advance_passes()
     for number in range(engine.oldest, counters.buckets):
-        bucket = &buckets[engine.queue[number % MAX_SLOTS]]
+        bucket = numbered(number)
         if engine.error or not (bucket.placed or place(bucket)):
             return
         if bucket.mode == ALLREDUCE:
@@ -282,7 +290,7 @@ cdef void look_at_buckets() noexcept nogil:
             bucket.done = True
             engine.oldest += 1
             ring(&watch.bells.waits, job.local_rank)
-            record(BUCKET_FLIGHT, bucket - buckets, bucket.started_at, 0)
+            record(BUCKET_FLIGHT, slot_of(bucket), bucket.started_at, 0)
 
 
 cdef void advance() noexcept nogil:
@@ -331,7 +339,7 @@ cdef void finish_bucket(Bucket* bucket, const char* what) noexcept nogil:
         give_way(polls)
     bucket.stage = 0
     pthread_mutex_unlock(&engine.lock)
-    end_wait(BUCKET_WAIT, bucket - buckets, 0)
+    end_wait(BUCKET_WAIT, slot_of(bucket), 0)
 
 
 cdef inline bint can_lend(Bucket* bucket) noexcept nogil:

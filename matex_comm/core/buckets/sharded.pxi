@@ -132,7 +132,7 @@ cdef void reach_round(Pass* each, int stage) noexcept nogil:
 cdef void add_round(Pass* each) noexcept nogil:
     cdef int rank, carrier = (job.local_rank + each.stage) % job.local_size
     for rank in range(job.size):
-        if places[rank].local_rank % job.local_size == carrier:
+        if local_rank_of(rank) % job.local_size == carrier:
             copy_slice(each, rank, shared_slice(each, rank), ADD_WHOLES if each.stage > 1 else SET_FROM_WHOLES)
             if carrier != job.local_rank:
                 counters.bytes_sent += length_in(each, rank) * width_of(each.bucket.scalar)
@@ -143,7 +143,7 @@ cdef void post_scatter(Pass* each) noexcept nogil:
     cdef int i, rank, host, wire = each.bucket.wire
     cdef char* data
     for host in range(job.hosts):
-        if host != places[job.rank].host:
+        if host != host_of(job.rank):
             data = staged_slice(each, job.size + host)
             receive(&each.requests, data, count * width_of(wire), carrier_of(job.rank, host), tag_of(each))
     for i in range(1, job.size):
@@ -171,7 +171,7 @@ cdef bint advance_scatter(Pass* each) noexcept nogil:
     if not has_landed(&each.requests):
         return False
     for host in range(job.hosts):
-        if host != places[job.rank].host:
+        if host != host_of(job.rank):
             fold(sums, staged_slice(each, job.size + host), length_in(each, job.rank), each.bucket.wire, 1, True)
     copy_slice(each, job.rank, sums, TO_ROWS)
     return True
@@ -179,7 +179,7 @@ cdef bint advance_scatter(Pass* each) noexcept nogil:
 
 cdef void post_gather(Pass* each) noexcept nogil:
     cdef char* mine = staged_slice(each, job.rank)
-    cdef int i, rank, here = places[job.rank].host
+    cdef int i, rank, here = host_of(job.rank)
     copy_slice(each, job.rank, mine, FROM_ROWS)
     end_reading(each.bucket)
     for rank in range(job.size):

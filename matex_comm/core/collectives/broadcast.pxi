@@ -8,9 +8,9 @@ cdef void broadcast_chunk(char* data, int64_t size, int root, uint64_t signature
     if not exchange(signature, 0, NULL, 0):
         return
     if job.rank != root and job.local_size > 1:
-        shared = outbox_of(places[root].local_rank, size) if is_on_host(root) else commons(size)
+        shared = outbox_of(local_rank_of(root), size) if is_on_host(root) else commons(size)
     if job.local_rank == 0 and job.hosts > 1:
-        post_broadcast(&lockstep.requests, shared, size, places[root].host, &lockstep.channel)
+        post_broadcast(&lockstep.requests, shared, size, host_of(root), &lockstep.channel)
         counters.messages += 1
         complete_messages()
     if is_on_host(root) or host_barrier(signature):
@@ -22,7 +22,7 @@ cdef bint broadcast_bytes(char* data, int64_t size, int root) noexcept nogil:
     cdef int64_t at = 0
     if size <= SMALL_BYTES:
         if size > 0 and exchange(signature, 0, data, size if job.rank == root else 0) and job.rank != root:
-            memcpy(data, headers[root].data, size)
+            memcpy(data, lockstep.headers[root].data, size)
         return not aborts.is_known
     while at < size and not aborts.is_known:
         broadcast_chunk(data + at, min(size - at, <int64_t>CHUNK_BYTES), root, signature)

@@ -12,12 +12,12 @@ cdef int64_t begin_gather(uint64_t row_type, const char* x, int64_t rows, int64_
     cdef int rank
     if exchange(mix(mix(GATHER, row_type), row_bytes), rows, x, size if size <= small_part() else 0):
         for rank in range(job.size):
-            total += headers[rank].value
+            total += lockstep.headers[rank].value
     return total
 
 
 cdef inline int64_t slice_of_part(int rank, int64_t row_bytes, int64_t at, int64_t most) noexcept nogil:
-    return min(max(headers[rank].value * row_bytes - at, 0), most)
+    return min(max(lockstep.headers[rank].value * row_bytes - at, 0), most)
 
 
 cdef void gather_slices(char* out, const char* x, int64_t row_bytes, int64_t at, int64_t most) noexcept nogil:
@@ -37,11 +37,11 @@ cdef void gather_slices(char* out, const char* x, int64_t row_bytes, int64_t at,
             if rank == job.rank:
                 copy(to, x + at, size)
                 for host in range(job.hosts):
-                    if host != places[rank].host:
+                    if host != host_of(rank):
                         post_message(<char*>x + at, size, carrier_of(rank, host), True)
             elif not is_on_host(rank) and is_carried_here(rank):
                 post_message(to, size, rank, False)
-        start, packed = start + headers[rank].value * row_bytes, packed + size
+        start, packed = start + lockstep.headers[rank].value * row_bytes, packed + size
     complete_messages()
     if not (is_shared and host_barrier(GATHER)):
         return
@@ -50,22 +50,22 @@ cdef void gather_slices(char* out, const char* x, int64_t row_bytes, int64_t at,
         size = slice_of_part(rank, row_bytes, at, most)
         if size:
             copy(out + start + at, shared + packed, size)
-        start, packed = start + headers[rank].value * row_bytes, packed + size
+        start, packed = start + lockstep.headers[rank].value * row_bytes, packed + size
 
 
 cdef bint end_gather(char* out, const char* x, int64_t row_bytes) noexcept nogil:
     """`x` may be this rank's own place in `out`."""
-    cdef int64_t rows = headers[job.rank].value, largest = 0, at = 0
+    cdef int64_t rows = lockstep.headers[job.rank].value, largest = 0, at = 0
     cdef int64_t most = max(CHUNK_BYTES // job.size, SMALL_BYTES)
     cdef int rank
     if aborts.is_known:
         return False
     for rank in range(job.size):
-        largest = max(largest, headers[rank].value * row_bytes)
+        largest = max(largest, lockstep.headers[rank].value * row_bytes)
     if largest <= small_part():
         for rank in range(job.size):
-            copy(out + at, headers[rank].data, headers[rank].value * row_bytes)
-            at += headers[rank].value * row_bytes
+            copy(out + at, lockstep.headers[rank].data, lockstep.headers[rank].value * row_bytes)
+            at += lockstep.headers[rank].value * row_bytes
         return True
     while at < largest and (at == 0 or exchange(GATHER, rows, NULL, 0)):
         gather_slices(out, x, row_bytes, at, most)
@@ -93,7 +93,7 @@ def allgather(const unsigned char[::1] data, uint64_t signature, bytes what):
         enter(text)
         total = begin_gather(signature, <const char*>&data[0], data.shape[0], 1)
     try:
-        sizes = [headers[rank].value for rank in range(job.size)]
+        sizes = [lockstep.headers[rank].value for rank in range(job.size)]
         out = bytearray(total)
         target = out
         with nogil:

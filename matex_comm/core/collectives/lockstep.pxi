@@ -69,36 +69,25 @@ cdef struct Lockstep:
     Post* posts
     Digest* bulletin
     Digest* incoming  # from another host
+    Header* headers  # by rank, from the latest exchange of notes
     int64_t digest_bytes  # the most that one takes
     Buffer[2 * MAX_LOCAL_RANKS] outboxes  # written before an exchange, and read after it
     Buffer commons  # written after an exchange, and read after a barrier
-    Buffer partial  # this host's share of a large sum
+    Buffer scratch  # private
 
 cdef struct Signals:
     int64_t caught, agreed
 
 cdef Lockstep lockstep
-cdef Header* headers  # by rank, from the latest exchange of notes
 cdef Aborts aborts
 cdef Signals signals
-cdef char* scratch = NULL  # for the holder of the lockstep lock
-cdef int64_t scratch_bytes = 0
 
 
 class Aborted(Exception):
     """Another rank has failed in the work that this collective is a part of."""
 
 
-cdef void grow_scratch(int64_t size) noexcept nogil:
-    global scratch, scratch_bytes
-    if size >= scratch_bytes:
-        scratch, scratch_bytes = <char*>realloc(scratch, size + LINE), size + LINE
-        if scratch == NULL:
-            halt(NO_MEMORY, size)
-
-
 cdef int open_lockstep(Channel channel) except -1:
-    global headers
     pthread_mutex_init(&lockstep.lock, NULL)
     lockstep.channel = channel
     lockstep.digest_bytes = round_up(sizeof(Digest) + SMALL_BYTES + job.size * (sizeof(Note) + 8), LINE)
@@ -109,7 +98,7 @@ cdef int open_lockstep(Channel channel) except -1:
     lockstep.posts = <Post*>(lockstep.board + 1)
     lockstep.bulletin = <Digest*>(lockstep.posts + job.local_size)
     lockstep.incoming = <Digest*>open_region(PRIVATE, lockstep.digest_bytes)
-    headers = <Header*>open_region(PRIVATE, job.size * sizeof(Header))
+    lockstep.headers = <Header*>open_region(PRIVATE, job.size * sizeof(Header))
     return 0
 
 
@@ -215,7 +204,7 @@ cdef void trade_digests(int host, bint sends, bint receives) noexcept nogil:
 cdef void merge_with_other_hosts() noexcept nogil:
     """Both of a pair merge in the same order, and so get the same bits. A host past the largest
     power of two leaves its part to one below it."""
-    cdef int host = places[job.rank].host, paired = 1, distance = 1
+    cdef int host = host_of(job.rank), paired = 1, distance = 1
     while 2 * paired <= job.hosts:
         paired *= 2
     if host >= paired:
@@ -293,7 +282,7 @@ cdef bint exchange(uint64_t signature, int64_t value, const char* data, int64_t 
         return False
     note = <Note*>payload(lockstep.bulletin)
     for i in range(job.size):
-        headers[note.rank] = Header(note.value, <char*>(note + 1))
+        lockstep.headers[note.rank] = Header(note.value, <char*>(note + 1))
         note = <Note*>(<char*>(note + 1) + round_up(note.size, 8))
     return True
 
@@ -303,7 +292,7 @@ cdef bint all_hold(uint64_t signature, int64_t value) noexcept nogil:
     cdef int rank
     exchange(signature, value, NULL, 0)
     for rank in range(job.size):
-        if headers[rank].value != value:
+        if lockstep.headers[rank].value != value:
             return False
     return True
 
@@ -357,7 +346,7 @@ def meet(uint64_t signature, int64_t value, bytes what):
         enter(text)
         exchange(mix(MEET, signature), value, NULL, 0)
     try:
-        return [headers[rank].value for rank in range(job.size)]
+        return [lockstep.headers[rank].value for rank in range(job.size)]
     finally:
         leave_python(0)
 

@@ -195,7 +195,7 @@ cdef void plan_receives(Route* route, Move* moves, int ranks, int me) noexcept n
             continue
         if is_on_host(rank):
             transfer.offset = place_in_outbox(&part, moves, rank, me)
-            transfer.site, transfer.size = IN_OUTBOX + places[rank].local_rank, volume(&part) * mine.width
+            transfer.site, transfer.size = IN_OUTBOX + local_rank_of(rank), volume(&part) * mine.width
         else:
             if mine.adds or not is_one_run(&mine.wanted, &part) or intersect(&shared, &part, &mine.held):
                 transfer = Transfer(SET, IN_STAGE, take_stage(route, size), size)

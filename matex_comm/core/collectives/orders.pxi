@@ -22,13 +22,13 @@ def await_order():
         enter("its next order")
         exchange(ORDER, 0, NULL, 0)
     try:
-        size = headers[0].value
+        size = lockstep.headers[0].value
         data = order = bytearray(size)
         with nogil:
             if size > SMALL_BYTES:
                 broadcast_bytes(data, size, 0)
             else:
-                copy(data, headers[0].data, size)
+                copy(data, lockstep.headers[0].data, size)
     finally:
         leave(0)
     return order
@@ -42,12 +42,12 @@ cdef void catch_up() noexcept nogil:
     cdef int rank, slot, leader = 0
     exchange(SETTLE, counters.buckets, NULL, 0)
     for rank in range(job.size):
-        fewest = min(fewest, headers[rank].value)
-        if headers[rank].value > most:
-            most, leader = headers[rank].value, rank
+        fewest = min(fewest, lockstep.headers[rank].value)
+        if lockstep.headers[rank].value > most:
+            most, leader = lockstep.headers[rank].value, rank
     for number in range(fewest, most):
         slot = engine.queue[number % MAX_SLOTS]
-        model = buckets[slot]
+        model = engine.slots[slot]
         broadcast_bytes(<char*>&slot, sizeof(slot), leader)
         broadcast_bytes(<char*>&model, sizeof(model), leader)
         members = <Member*>allocate(model.size * sizeof(Member))
@@ -73,9 +73,9 @@ def settle(bint failed):
         if not is_sound:
             end_abort()
             catch_up()
-    waited = [headers[slot].value for slot in range(job.size)] if is_sound else None
+    waited = [lockstep.headers[slot].value for slot in range(job.size)] if is_sound else None
     with nogil:
         leave(0)
         for slot in range(0 if is_sound else MAX_SLOTS):
-            abandon_bucket(&buckets[slot])
+            abandon_bucket(&engine.slots[slot])
     return waited

@@ -1,58 +1,96 @@
 # The blocking sum. A small one travels in the exchange's digests. Of a large one, each rank sums
 # one part over its host, and carries that part to the other hosts.
 
+cdef struct Term:  # one of the tensors of a sum
+    char* out
+    const char* x  # which may be `out`, or NULL for zeros
+    int64_t size
+
+cdef enum Way:
+    PACK
+    ADD_TO_PACKED
+    UNPACK
+
+
 cdef inline int64_t part_start(int64_t size, int part, int parts) noexcept nogil:
     return min(size, round_up(size * part // parts, LINE))
 
 
-cdef inline void copy_or_zero(char* to, const char* x, int64_t low, int64_t high) noexcept nogil:
+cdef inline void copy_or_zero(char* to, const char* x, int64_t size) noexcept nogil:
     if x == NULL:
-        memset(to + low, 0, high - low)
+        memset(to, 0, size)
     else:
-        copy(to + low, x + low, high - low)
+        copy(to, x, size)
 
 
-cdef void sum_small(char* out, const char* x, int64_t size, int scalar, uint64_t signature) noexcept nogil:
-    copy_or_zero(payload(mailbox(job.local_rank)), x, 0, size)
-    if exchange_digests(signature, size, scalar):
-        copy(out, payload(lockstep.bulletin), size)
+cdef void sum_small(Term* terms, int count, int scalar, uint64_t signature) noexcept nogil:
+    """Terms that fit in a digest together."""
+    cdef int64_t at = 0
+    cdef int i
+    for i in range(count):
+        copy_or_zero(payload(mailbox(job.local_rank)) + at, terms[i].x, terms[i].size)
+        at += terms[i].size
+    if exchange_digests(signature, at, scalar):
+        at = 0
+        for i in range(count):
+            copy(terms[i].out, payload(lockstep.bulletin) + at, terms[i].size)
+            at += terms[i].size
 
 
-cdef void sum_chunk(char* out, const char* x, int64_t size, int scalar, uint64_t signature) noexcept nogil:
+cdef void copy_terms(char* packed, Term* terms, int64_t first, int64_t low, int64_t high, Way way, int scalar) noexcept nogil:
+    """Between the terms' bytes from `first + low` to `first + high`, and `packed` from `low` on."""
+    cdef int64_t n, at = first + low
+    while low < high:
+        n = min(terms.size - at, high - low)
+        if n > 0 and way == UNPACK:
+            memcpy(terms.out + at, packed + low, n)
+        elif n > 0 and way == PACK:
+            copy_or_zero(packed + low, terms.x + at if terms.x != NULL else terms.x, n)
+        elif n > 0 and terms.x != NULL:
+            fold(packed + low, terms.x + at, n // width_of(scalar), scalar, 1, True)
+        low, at, terms = low + max(n, 0), max(at - terms.size, 0), terms + 1
+
+
+cdef void sum_chunk(Term* terms, int64_t first, int64_t size, int scalar, uint64_t signature) noexcept nogil:
     cdef int64_t low = part_start(size, job.local_rank, job.carriers)
     cdef int64_t high = part_start(size, job.local_rank + 1, job.carriers)
     cdef int64_t count = (high - low) // width_of(scalar)
     cdef char* total
-    cdef char* outbox = next_outbox(size)
     cdef int rank
-    copy_or_zero(outbox, x, 0, low)
-    copy_or_zero(outbox, x, high, size)
+    if job.local_size > 1:
+        copy_terms(next_outbox(size), terms, first, 0, low, PACK, scalar)
+        copy_terms(next_outbox(size), terms, first, high, size, PACK, scalar)
     if not exchange(signature, 0, NULL, 0):
         return
-    total = commons(size) + low if job.hosts == 1 else grow(&lockstep.partial, PRIVATE, high - low)
+    total = commons(size) if job.hosts == 1 else grow(&lockstep.scratch, PRIVATE, size)
     for rank in range(job.local_size if count else 0):
-        if rank != job.local_rank:
-            fold(total, outbox_of(rank, size) + low, count, scalar, 1, rank > 0)
+        if rank == job.local_rank:
+            copy_terms(total, terms, first, low, high, ADD_TO_PACKED if rank else PACK, scalar)
         else:
-            fold(total, x + low if x != NULL else x, count, scalar, x != NULL, rank > 0)
+            fold(total + low, outbox_of(rank, size) + low, count, scalar, 1, rank > 0)
     if count and job.hosts > 1:
-        post_allreduce(&lockstep.requests, commons(size) + low, total, count, scalar, &lockstep.channel)
+        post_allreduce(&lockstep.requests, commons(size) + low, total + low, count, scalar, &lockstep.channel)
         counters.messages += 1
         complete_messages()
     if host_barrier(signature):
-        copy(out, commons(size), size)
+        copy_terms(commons(size), terms, first, 0, size, UNPACK, scalar)
 
 
-cdef bint sum_over_ranks(char* out, const char* x, int64_t size, int scalar) noexcept nogil:
-    """`x` may be `out`, or NULL for zeros. 16-bit floats must have been widened."""
-    cdef uint64_t signature = mix(mix(SUM, scalar), size)
-    cdef int64_t n, at = 0
+cdef bint sum_terms(Term* terms, int count, int dtype, const char* what) noexcept nogil:
+    """The sum on plain buffers. 16-bit floats must have been widened. False after an abort."""
+    cdef uint64_t signature = mix(SUM, dtype)
+    cdef int64_t n, size = 0, at = 0
+    cdef int i
+    for i in range(count):
+        signature, size = mix(signature, terms[i].size), size + terms[i].size
+    enter(what)
     if size <= SMALL_BYTES and not aborts.is_known:
-        sum_small(out, x, size, scalar, signature)
+        sum_small(terms, count, scalar_of(dtype), signature)
     while size > SMALL_BYTES and at < size and not aborts.is_known:
         n = min(size - at, <int64_t>CHUNK_BYTES)
-        sum_chunk(out + at, x + at if x != NULL else x, n, scalar, signature)
+        sum_chunk(terms, at, n, scalar_of(dtype), signature)
         at += n
+    leave(size)
     return not aborts.is_known
 
 
@@ -62,7 +100,8 @@ def total(unsigned char[::1] data, int dtype, bytes what):
     cdef int scalar = scalar_of(dtype)
     if dtype not in TYPES.values() or scalar != sum_type_of(scalar) or data.shape[0] % width_of(scalar):
         raise ValueError(f"{data.shape[0]} bytes of type {dtype} cannot be summed")
+    cdef Term term = Term(<char*>&data[0], <char*>&data[0], data.shape[0])
     with nogil:
-        enter(text)
-        sum_over_ranks(<char*>&data[0], <char*>&data[0], data.shape[0], scalar)
-    leave_python(data.shape[0])
+        sum_terms(&term, 1, dtype, text)
+    if aborts.is_known:
+        raise Aborted

@@ -65,7 +65,7 @@ cdef void start_kernel(void* state, void* context) noexcept nogil:
     if not read_value(context, 1, &scale, sizeof(scale)):
         return
     forget_start(&starts[kernel.number])
-    buckets[kernel.number].skipped = scale < 0  # every rank has the whole already
+    engine.slots[kernel.number].skipped = scale < 0  # every rank has the whole already
     if kernel.mode != ALLREDUCE:
         start_sharded(kernel, context, scale)
         return
@@ -109,7 +109,7 @@ cdef void give_result(void* context, Bucket* bucket, int index, Tensor* like) no
 
 cdef void wait_kernel(void* state, void* context) noexcept nogil:
     cdef Kernel* kernel = <Kernel*>state
-    cdef Bucket* bucket = &buckets[kernel.number]
+    cdef Bucket* bucket = &engine.slots[kernel.number]
     cdef Start* start = &starts[kernel.number]
     cdef Tensor* results = <Tensor*>start.results.data
     cdef int i, count = tf.NumInputs(context) - 2

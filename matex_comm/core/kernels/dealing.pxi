@@ -5,7 +5,6 @@
 cdef void share_kernel(void* state, void* context) noexcept nogil:
     """Give every rank the whole tensors. Of the first `number` it gives only the shapes: their
     elements are unspecified, and `MatexDeal` brings those that a rank reads."""
-    global first_rows
     cdef Kernel* kernel = <Kernel*>state
     cdef int i, rank, read = 0, count = tf.NumInputs(context) - 1
     cdef Tensor* parts = <Tensor*>allocate(count * sizeof(Tensor))
@@ -26,7 +25,7 @@ cdef void share_kernel(void* state, void* context) noexcept nogil:
     enter(kernel.what)
     if read == count:
         everyones = gather_numbers(mix(DEAL, count), mine, length)
-    length, shape = headers[0].value, everyones + count
+    length, shape = lockstep.headers[0].value, everyones + count
     for i in range(count if everyones != NULL else 0):
         whole.dtype, whole.rank, others = parts[i].dtype, shape[0], 0
         copy(whole.dims, shape + 1, whole.rank * sizeof(int64_t))
@@ -34,8 +33,8 @@ cdef void share_kernel(void* state, void* context) noexcept nogil:
         for rank in range(1, job.size):
             others += everyones[length + (rank - 1) * count + i]
         whole.dims[0] += others
-        if whole.rank and not first_rows:
-            first_rows = whole.dims[0]
+        if whole.rank and not counters.first_rows:
+            counters.first_rows = whole.dims[0]
         if job.rank == 0 and not others:
             output = parts[i].data
             tf.SetOutput(context, i, parts[i].handle, status())

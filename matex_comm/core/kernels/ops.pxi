@@ -71,41 +71,26 @@ cdef void gather_kernel(void* state, void* context) noexcept nogil:
 
 
 cdef void sum_kernel(void* state, void* context) noexcept nogil:
-    """Several tensors of one type. The small ones are summed together."""
+    """Several tensors of one type, in one collective."""
     cdef Span span
     cdef Tensor x
-    cdef int64_t size, small = 0, sent = 0, at = 0
-    cdef int i, inputs = tf.NumInputs(context)
+    cdef Term* terms
+    cdef int read = 0, count = tf.NumInputs(context) - 2
     if not read_value(context, 1, &span, sizeof(Span)):
         return
     if span.parts <= 1:
         pass_through(context, 2)
         return
-    enter((<Kernel*>state).what)
-    for i in range(2, inputs):
-        if not read_input(context, i, &x):
-            leave(0)
-            return
-        size = bytes_from(&x, 0)
-        if size > SMALL_BYTES:
-            sum_over_ranks(new_output(context, i - 2, &x), NULL if is_replica(&span) else x.data, size, scalar_of(x.dtype))
-        else:
-            grow_scratch(small + size)
-            copy(scratch + small, x.data, size)
-            small += size
-        sent += size
-        tf.DeleteTensor(x.handle)
-    if small or not sent:
-        sum_over_ranks(scratch, NULL if is_replica(&span) else scratch, small, scalar_of(x.dtype))
-    for i in range(2, inputs):
-        read_input(context, i, &x)
-        size = bytes_from(&x, 0)
-        if size <= SMALL_BYTES:
-            copy(new_output(context, i - 2, &x), scratch + at, size)
-            at += size
-        tf.DeleteTensor(x.handle)
-    leave(sent)
-    gave_up(context)
+    terms = <Term*>allocate(count * sizeof(Term))
+    while read < count and read_input(context, read + 2, &x):
+        terms[read] = Term(new_output(context, read, &x), x.data, bytes_from(&x, 0))
+        if is_replica(&span):
+            terms[read].x = NULL
+        tf.DeleteTensor(x.handle)  # the context keeps the memory
+        read += 1
+    if read == count and not sum_terms(terms, count, x.dtype, (<Kernel*>state).what):
+        gave_up(context)
+    free(terms)
 
 
 cdef void move_tensor(void* context, Move* move, Tensor* x, const char* what) noexcept nogil:
@@ -143,27 +128,16 @@ cdef void count_kernel(void* state, void* context) noexcept nogil:
         add_arithmetic(amounts[0], amounts[1])
 
 
-cdef int64_t first_rows = 0  # see `take_rows`
-
-
-def take_rows():
-    """The rows of the first data that has entered a graph since the last call, or 0."""
-    global first_rows
-    rows, first_rows = first_rows, 0
-    return rows
-
-
 cdef bint inputs_match(void* context, int first, bint* same) noexcept nogil:
     """Compare fingerprints."""
-    global first_rows
     cdef uint64_t signature = AGREE, digest = 0
     cdef Tensor x
     cdef int i, axis
     for i in range(first, tf.NumInputs(context)):
         if not read_input(context, i, &x):
             return False
-        if x.rank and i == first and not first_rows:
-            first_rows = x.dims[0]
+        if x.rank and i == first and not counters.first_rows:
+            counters.first_rows = x.dims[0]
         signature = mix(mix(signature, x.dtype), x.rank)
         digest = mix(digest, fingerprint(x.data, bytes_from(&x, 0)))
         for axis in range(x.rank):

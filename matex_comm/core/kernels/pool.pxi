@@ -160,8 +160,8 @@ cdef void before_fork() noexcept nogil:
         if load_acquire(&pool.blocks[i].loans):
             detach(&pool.blocks[i].buffer)
     for i in range(MAX_SLOTS):
-        if load_acquire(&buckets[i].loans):
-            detach(&buckets[i].buffers[0])
+        if load_acquire(&engine.slots[i].loans):
+            detach(&engine.slots[i].buffers[0])
 
 
 cdef void after_fork() noexcept nogil:

@@ -1,5 +1,7 @@
 """Checks the core against NumPy. All ranks draw the same cases, and know what the others hold."""
 
+import contextlib
+import functools
 import itertools
 import math
 import time
@@ -272,6 +274,37 @@ def collectives_abort():
             assert culprit == RANK or caught.type is _core.Aborted
             work()
             assert _core.settle(False) is not None
+
+
+def aborts_at_any_point():
+    """With buckets of every mode under way, which the ranks that have failed have not started."""
+    whole, kept = np.arange(300_000, dtype="i").reshape(3, 100, 1000), []
+    _core.tune(1 << 14, 4, 0)
+
+    def step(rng, failure):
+        started = []
+        for number, kind in enumerate(rng.integers(0, 5, 6)):
+            if number == failure:
+                return True
+            if kind == 0:
+                started.append((Reduction([whole], 1, number).wait, SIZE * whole))
+            elif kind <= GATHER:
+                wait = functools.partial(results, *start_half(kind, number, [whole]))
+                started.append((wait, whole if kind == GATHER else SIZE * my_rows(whole)))
+            else:
+                (halo if kind == 3 else large_sum)()
+            kept.extend(started)
+        assert all(np.array_equal(wait()[0], wanted) for wait, wanted in started)
+        return failure == 6
+
+    for seed in range(40):
+        rng, has_failed = np.random.default_rng(seed), False
+        failures = rng.integers(0, 10 * SIZE, SIZE)
+        with contextlib.suppress(_core.Aborted):
+            has_failed = step(rng, failures[RANK])
+        assert (_core.settle(has_failed) is None) == (min(failures) <= 6)
+        kept.clear()
+    _core.tune(1 << 20, 4, 0)
 
 
 def a_scale_of_0_ignores_the_input():

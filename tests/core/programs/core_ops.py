@@ -47,6 +47,14 @@ def replicas_do_not_count():
         assert set(ops.wait([x], 0, True)[0].numpy()[0]) == {sum(range(SIZE))}
 
 
+def sums_of_several_tensors():
+    span = tf.constant([RANK, RANK + (not LAST), SIZE - 1, SIZE], tf.int64)
+    for lengths in ([5, 0, 70], [0, 3, 50_001, 0, 2_100_000, 7], [0]):
+        xs = [tf.range(n) + place for place, n in enumerate(lengths)]
+        for x, y in zip(xs, run("MatexSum", {"span": span, "x": xs}), strict=True):
+            np.testing.assert_array_equal(y, x * (SIZE - 1))
+
+
 def half(mode, xs, cuts, scale=1):
     attributes = {"mode": mode, "cuts": cuts, "number": 3}
     run("MatexStart", {"scale": tf.constant(scale, tf.float64), "x": xs}, **attributes)
