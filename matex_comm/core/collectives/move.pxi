@@ -324,7 +324,7 @@ cdef bint move_boxes(Move* move, char* y, const char* x, const char* what) noexc
     """The move on plain buffers, which must not overlap. False after an abort."""
     cdef int64_t[2 + 4 * MAX_DIMS] row
     cdef int64_t sent, length = write_row(row, move)
-    cdef uint64_t signature = mix(mix(mix(MOVE, move.dtype), length), move.adds + 2 * move.is_stacked)
+    cdef uint64_t signature = mix(mix(mix(mix(MOVE, move.dtype), move.width), length), move.adds + 2 * move.is_stacked)
     cdef uint64_t key = mix(signature, fingerprint(<char*>row, length * sizeof(int64_t)))
     cdef Route* route
     if move.parts <= 1:
