@@ -60,3 +60,15 @@ def variable_bytes(numbers):
     cut = sum(size(handle) for (number, _), handle in store.handles.items() if number in numbers)
     cut += sum(old.numpy().nbytes for (n, _), old in store.step.before.items() if n in numbers)
     return world.current().allgather((whole, cut), "a test")[1:]
+
+
+def shrink_costs(factor):
+    """Plans that are made from now on take tensors for so many times as large as they are."""
+    from matex_comm.tensorflow.partition.planning import costs
+    from matex_comm.tensorflow.partition.rules import draws
+
+    for module, name in (costs, "LARGE"), (costs, "LATENCY"), (draws, "_SHORTEST_RUN"):
+        setattr(module, name, _usual.setdefault(name, getattr(module, name)) / factor)
+
+
+_usual = {}

@@ -185,7 +185,8 @@ def connect(launch: Launch, per_rank: bool = True) -> Connection:
     )
     latency, per_mebibyte = everyone.bcast(_time_link(mpi, everyone)) if groups > 1 else (0, 0)
     ranks.byte_seconds = max(per_mebibyte - latency, 0) / (1 << 20)
-    ranks.threads, ranks.sharers = everyone.allreduce(share.used, mpi.MAX), layout["carriers"]
+    ranks.cores = everyone.allgather(share.used)
+    ranks.threads, ranks.sharers = max(ranks.cores), layout["carriers"]
     ranks.serial_cores = everyone.bcast(share.serial)
     if chosen.fusion_bytes is not None:
         ranks.fusion_bytes = chosen.fusion_bytes

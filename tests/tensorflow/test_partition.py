@@ -16,9 +16,9 @@ import partition_checks  # noqa: E402
 _EACH = "test_the_parts_put_together_are_the_whole"
 CHECKS = [
     pytest.param(ranks, name, marks=[pytest.mark.slow] * (ranks > 2 and not is_quick))
-    for ranks in (2, 3, 5)
+    for ranks in (2, 3, 4, 5)
     for name in partition_checks.names(ranks)
-    for is_quick in [name.startswith("exact") and ranks == 3]
+    for is_quick in [name.startswith({3: "exact", 4: "windows"}.get(ranks, "?"))]
 ]
 
 

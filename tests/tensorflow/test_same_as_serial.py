@@ -4,7 +4,7 @@ from pathlib import Path
 
 import cases
 import pytest
-from cases import KERAS_2, ONE_HOST, PER_RANK, TWO_HOSTS
+from cases import FOUR_RANKS, KERAS_2, ONE_HOST, PER_RANK, TWO_HOSTS
 
 PROGRAMS = Path(__file__).parent / "programs"
 USUAL = [ONE_HOST], [KERAS_2]
@@ -13,6 +13,7 @@ SETUPS = {
     "cases_training": ([ONE_HOST, KERAS_2], []),
     "cases_updates": ([ONE_HOST], [TWO_HOSTS, KERAS_2]),
     "cases_shards": ([TWO_HOSTS], [KERAS_2]),  # only a job on several hosts has shards
+    "cases_samples": ([FOUR_RANKS], []),
     "cases_serving": ([TWO_HOSTS], [ONE_HOST, KERAS_2]),
     "cases_sequences": ([ONE_HOST, TWO_HOSTS], [KERAS_2]),
     "cases_per_rank": ([PER_RANK], []),

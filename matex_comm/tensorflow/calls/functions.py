@@ -20,6 +20,7 @@ from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.graphs import claims, ir, reading, streams, writing
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition import rules
+from matex_comm.tensorflow.partition.planning.meshes import Doubt
 from matex_comm.tensorflow.private import Tensor
 from matex_comm.tensorflow.served import caller, mirrors, resident
 
@@ -30,7 +31,7 @@ _owners = itertools.count()
 @dataclass
 class _Plan:
     run: Callable[[Any, list[Tensor]], tuple[list[Tensor], Any]]
-    wants_rows: bool  # it serves only until a run has shown how many rows its iterator gives
+    doubt: Doubt  # it may serve only until a run has shown how many rows its iterator gives
     rows: int = 0
 
 
@@ -120,8 +121,8 @@ def _divided(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor]
             return None
         _core.take_rows()
         results, kept = plan.run(turn, args)
-        if plan.wants_rows:
-            plan.rows = _rank_0s(_core.take_rows())
+        if plan.doubt and (rows := _rank_0s(_core.take_rows())):
+            plan.rows, plan.doubt = rows * plan.doubt.matters(rows), Doubt()
     return record.pair.hand_over(results, kept) if record.pair else results
 
 
@@ -196,11 +197,8 @@ def _plan(
         run = plan and replicated.Function(plans.Runnable(plan))
         consistency.start_alike(private.variables_of(trace))
     # In per-rank mode a second plan would begin the function's streams again.
-    return (
-        _Plan(run, plan.wants_rows and (record.is_served or not record.has_streams))
-        if plan
-        else None
-    )
+    may_replan = record.is_served or not record.has_streams
+    return _Plan(run, plan.doubt if may_replan else Doubt()) if plan else None
 
 
 def _open_rows(trace: Any, args: list[Tensor]) -> int:

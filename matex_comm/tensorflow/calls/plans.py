@@ -1,6 +1,7 @@
 """Has every rank partition a graph, and makes sure that their plans fit together."""
 
 import contextlib
+import functools
 import gc
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from matex_comm.runtime import log, settings, world
-from matex_comm.tensorflow import ops, partition, xla
+from matex_comm.tensorflow import partition, xla
 from matex_comm.tensorflow.graphs import writing
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition.flow import LATER
@@ -43,6 +44,8 @@ def agreed(
         on_one_host=job.sharers == job.size,
         rows=rows,
         sources=sources,
+        hosts=job.hosts,
+        cores=job.cores if len(job.cores) == job.size and not on_gpu else (),
     )
     for attempt in (ranks, ranks._replace(fuses=False)):  # ranks may update in different orders
         plan = None
@@ -75,7 +78,8 @@ def or_whole(name: str) -> Iterator[None]:
 
 class Runnable:
     """A rank's part of a function. That of a pair has two halves, and `forward` gives what it must
-    keep for `backward`: the serial backward function's captures as they lie, and then their spans.
+    keep for `backward`: the serial backward function's captures as they lie, and what it
+    needs to know of the rank's rows.
     """
 
     def __init__(self, plan: partition.Plan, has_results: bool = True) -> None:
@@ -85,11 +89,10 @@ class Runnable:
             each.outputs = []
         self.is_pair = later is not None
         self._results, self._kept = len(graph.outputs), len(later.inputs) if later else 0
-        self._axes = {place: axis for place, (axis, _) in plan.splits.items()}
         if later:
             graph.nodes.remove(later)
-            graph.outputs += later.inputs + [span for _, span in plan.splits.values()]
-            [body] = later.bodies
+            graph.outputs += later.inputs
+            body, self._gatherer = later.bodies
             body.tidy()
             self.cotangents = body.args[: len(body.args) - self._kept]
             self._backward = writing.Registered(body)
@@ -101,12 +104,13 @@ class Runnable:
         return outputs[: self._results], outputs[self._results :]
 
     def backward(self, cotangents: list[Tensor], kept: list[Tensor]) -> list[Tensor]:
-        return self._backward(cotangents + kept[: self._kept])
+        return self._backward(cotangents + kept)
 
     def gathered(self, kept: list[Tensor]) -> list[Tensor]:
         """What was kept, whole. A collective."""
-        wholes, swap = kept[: self._kept], tf.experimental.numpy.swapaxes
-        for (place, axis), span in zip(self._axes.items(), kept[self._kept :]):
-            rows = ops.gather(swap(wholes[place], 0, axis), span, "an activation")
-            wholes[place] = swap(rows, 0, axis)
-        return wholes
+        return self._gather(kept)
+
+    @functools.cached_property
+    def _gather(self) -> writing.Registered:
+        self._gatherer.tidy()
+        return writing.Registered(self._gatherer)

@@ -8,17 +8,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matex_comm.tensorflow.graphs import ir, lowering, reading, rounding, updates
-from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
-from matex_comm.tensorflow.partition import agreement, sourcing, variables
+from matex_comm.tensorflow.graphs import ir, lowering, products, reading, rounding, updates
+from matex_comm.tensorflow.graphs.ir import Graph, Node
+from matex_comm.tensorflow.partition import agreement, sourcing
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
-from matex_comm.tensorflow.partition.costs import WIDE, Prices
 from matex_comm.tensorflow.partition.emission import gpu_ops, preludes, programs
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
 from matex_comm.tensorflow.partition.emission.traffic import Job
-from matex_comm.tensorflow.partition.placements import WHOLE
-from matex_comm.tensorflow.partition.planner import Planner
+from matex_comm.tensorflow.partition.planning import meshes, variables, weights
+from matex_comm.tensorflow.partition.planning.costs import Prices
+from matex_comm.tensorflow.partition.planning.meshes import Division, Doubt
 
 
 class Ranks(NamedTuple):
@@ -33,24 +33,28 @@ class Ranks(NamedTuple):
     rows: int | None = None  # of the data that the graph has been seen to get
     sources: sourcing.Sources | None = None  # None where every rank has run the script
     has_gpu_op: bool = False  # whether NCCL can serve a graph that is not compiled
+    hosts: Sequence[str] = ()  # by rank
+    cores: Sequence[int] = ()  # by rank
 
 
 class Plan(NamedTuple):
     graph: Graph
     signature: int  # all ranks' must be equal
-    splits: dict[int, tuple[int, Value]]  # for each split input of LATER: its axis and its span
-    wants_rows: bool  # whether `Ranks.rows` may give a much better plan
+    doubt: Doubt  # for which `Ranks.rows` there may be a much better plan
     origins: dict[Node, tuple[Node, bool]]  # the op that each was written for, and if it is divided
+    splits_text: str  # the mesh and what it cuts, in words
 
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
     """This uses the graph up."""
-    may_shard = bool(graph.template and ranks.sources) and not (ranks.on_one_host or ranks.on_gpu)
+    may_shard = bool(graph.template and ranks.sources) and not ranks.on_gpu
     lowering.lower(graph)
+    products.restate(graph, ranks.size)
     if ranks.on_gpu:
         rounding.restate_scatters(graph)
     elif ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
-        updates.fuse(graph, WIDE if may_shard else math.inf)
+        apart = weights.WIDE if ranks.on_one_host else weights.SHARDED
+        updates.fuse(graph, apart if may_shard else math.inf)
     if ranks.sources:
         sourcing.mark(graph, ranks.sources)
     calls = [node for node in graph.walk() if node.op == reading.PROGRAM]
@@ -67,14 +71,17 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
                 preludes.insert(caller, node, prelude)
     if ranks.has_gpu_op and graph.template:  # a TF 1 session may hide the GPU
         gpu_ops.keep_on_gpu(plan.graph)
-    signatures, wants_rows = zip(*((each.signature, each.wants_rows) for each in (plan, *plans)))
-    return plan._replace(signature=hash(signatures), wants_rows=any(wants_rows))
+    return plan._replace(
+        signature=hash(tuple(each.signature for each in (plan, *plans))),
+        doubt=max(each.doubt for each in (plan, *plans)),
+        splits_text=[plan, *plans][-1].splits_text,
+    )
 
 
 def _program(graph: Graph, ranks: Ranks) -> tuple[Plan, Graph | None]:
     """With its prelude. If it cannot be one program, XLA takes each run of its ops."""
-    plan, planner = _divide(graph, [], ranks, (), may_shard=False)
-    if not (programs.has_fixed_sizes(graph, planner) and programs.can_compile(graph, plan.graph)):
+    plan, division = _divide(graph, [], ranks, (), may_shard=False)
+    if not (programs.has_fixed_sizes(graph, division) and programs.can_compile(graph, plan.graph)):
         return plan, None
     prelude = preludes.lift(plan.graph)
     programs.compile_whole(plan.graph, ranks.on_gpu and ranks.overlap)
@@ -83,7 +90,7 @@ def _program(graph: Graph, ranks: Ranks) -> tuple[Plan, Graph | None]:
 
 def _divide(
     graph: Graph, data: list[Node], ranks: Ranks, identities: Sequence[int], may_shard: bool
-) -> tuple[Plan, Planner]:
+) -> tuple[Plan, Division]:
     containers = Containers(graph)
     held = ir.conditional(graph.nodes) | sourcing.own_in(graph)
     if not ranks.sources:
@@ -91,12 +98,13 @@ def _divide(
     shares_updates = ranks.on_one_host and any(node.op == updates.UPDATE for node in graph.walk())
     analysis = Analysis(graph, containers, held)
     shardable = variables.shardable(graph, analysis) if may_shard else ()
-    prices = Prices(ranks.byte_cost, shares_updates, shardable, ranks.rows)
-    planner = Planner(graph, analysis, ranks.size, prices)
-    job = Job(planner, ranks.rank, ranks.bucket_bytes, ranks.overlap, ranks.on_gpu)
-    emitter = Emitter(job, graph, {})
-    divided = emitter.emit([WHOLE] * len(graph.outputs))
+    prices = Prices(ranks.byte_cost, shares_updates, shardable, not ranks.on_one_host, ranks.rows)
+    names = list(ranks.hosts or [""] * ranks.size)
+    places = meshes.Places(ranks.rank, list(map(names.index, names)), ranks.cores)
+    division = meshes.choose(analysis, places, prices)
+    job = Job(division, ranks.rank, ranks.bucket_bytes, ranks.overlap, ranks.on_gpu)
+    divided = Emitter(job, graph).emit([division.whole] * len(graph.outputs))
     identities = identities or range(len(graph.args))
     signature = agreement.signature(graph, identities, job.sent, divided)
-    wants_rows = planner.costs.wants_rows()
-    return Plan(divided, signature, emitter.splits, wants_rows, job.origins), planner
+    doubt = meshes.doubt(division, prices)
+    return Plan(divided, signature, doubt, job.origins, division.describe()), division

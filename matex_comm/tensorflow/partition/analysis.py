@@ -1,5 +1,6 @@
 """Finds each tensor's shape, the values of small integer tensors, and each op's rule."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,11 @@ def after_heavy(graph: Graph) -> set[Node]:
 
 
 class Analysis:
-    def __init__(self, top: Graph, containers: Containers, held: set[Node]) -> None:
-        self.containers, self.held = containers, held
+    def __init__(
+        self, top: Graph, containers: Containers, held: set[Node], may_guard: bool = True
+    ) -> None:
+        self.top, self.containers, self.held, self._may_guard = top, containers, held, may_guard
+        self.readers = {graph: graph.readers() for graph in top.graphs()}
         self.facts: dict[Value, Fact] = {}
         self.rules: dict[Node, rules.Rule] = {}
         self.scopes = {top: Scope()}
@@ -52,8 +56,24 @@ class Analysis:
         """A `Dim` for each axis, or None if even the rank is unknown."""
         return self.fact(value).shape
 
-    def size(self, value: Value) -> int:
-        return dims.estimate(self.shape(value))
+    def is_certain(self, node: Node) -> bool:
+        """Whether the op's windows hold even where a guard fails, as its halos are then cut too."""
+        rule = self._unguarded.rules.get(node)
+        return rule is not None and rule.windows == self.rules[node].windows
+
+    @functools.cached_property
+    def _unguarded(self) -> "Analysis":
+        if not any(scope.guards for scope in self.scopes.values()):
+            return self
+        return Analysis(self.top, Containers(self.top), self.held, may_guard=False)
+
+    @functools.cached_property
+    def batch(self) -> set[Dim]:
+        """The first lengths of the data that comes in."""
+        arrivals = [n for n in self.top.walk() if n.op in (SHARE, "MatexAgree")] or self.top.args
+        values = [value for node in arrivals for value in node.outputs if value.is_plain]
+        shapes = filter(None, map(self.shape, values))
+        return {shape[0] for shape in shapes if len(shape) > 1}
 
     def symbols(self) -> list[Symbol]:
         return list(self._symbols.values())
@@ -125,7 +145,7 @@ class Analysis:
     def _symbol(self, value: Value, axis: int, scope: Scope) -> Dim:
         if (value, axis) not in self._symbols:
             rule = self.rules.get(value.node)
-            early = value.is_plain and value.node not in self._late
+            early = self._may_guard and value.is_plain and value.node not in self._late
             early = early and not (rule and rule.may_broadcast)
             self._symbols[value, axis] = Symbol(value, axis, scope, early, len(self._symbols))
         return Product(1, (self._symbols[value, axis],))

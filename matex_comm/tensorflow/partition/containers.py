@@ -12,7 +12,6 @@ import tensorflow as tf
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 from matex_comm.tensorflow.partition.facts import Fact
 from matex_comm.tensorflow.partition.flow import flow_of
-from matex_comm.tensorflow.partition.placements import WHOLE, Placement
 
 
 class Access(NamedTuple):
@@ -54,7 +53,6 @@ class Contents:
     escapes: bool = False
     assumed: Fact | None = None  # of an item, from the last pass of the analysis
     written: Fact | None = None  # of all items written in this pass
-    placement: Placement = WHOLE
 
     def final(self) -> "Contents":
         found = self

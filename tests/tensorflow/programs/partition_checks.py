@@ -4,6 +4,7 @@ Usage: partition_checks.py OUTCOMES [NAME ...], such as `graph N` or `exact N` f
 """
 
 import json
+import re
 import sys
 import traceback
 import zlib
@@ -15,20 +16,22 @@ import on_workers
 import partition_exact
 import partition_graphs
 import partition_ops
+import partition_windows
 import tensorflow as tf
 
 from matex_comm import _core
 from matex_comm.runtime import log, world
 from matex_comm.serving import orders
-from matex_comm.tensorflow import partition
 from matex_comm.tensorflow.calls import functions
+from matex_comm.tensorflow.graphs import products
 from matex_comm.tensorflow.partition import rules
 from matex_comm.tensorflow.partition.emission import taps
-from matex_comm.tensorflow.partition.rules import base
+from matex_comm.tensorflow.partition.planning import costs, meshes
+from matex_comm.tensorflow.partition.rules import base, draws
 
 SIZE = world.current().size
 RULED = set(rules.RULES)
-divided, notices = set(), []
+divided, shifted, notices = set(), set(), []
 
 
 def prepare():
@@ -36,17 +39,30 @@ def prepare():
 
     @base.rule("DebugGradientIdentity", heavy=True)
     def begin_a_split(op):
-        """A heavy op that does nothing, along the axis in its name."""
-        axis = int(op.node.name.split("cut_")[-1][0])
-        axes = [a if a == axis else None for a in range(op.rank(0))]
+        """A heavy op that does nothing, along the axes in its name."""
+        named = re.match(r"\d+", op.node.name.split("cut_")[-1])[0]
+        axes = [a if str(a) in named else None for a in range(op.rank(0))]
         return base.Rule([axes], [axes], [op.shape(0)], arithmetic=lambda _: 1)
 
-    class Watched(partition.Planner):
-        def __init__(self, *args):
-            super().__init__(*args)
-            divided.update(node.op for node, step in self.steps.items() if step.span)
+    def watched(analysis, places, prices):
+        """From 4 ranks on, and where their number allows, the mesh has two axes."""
+        division = choose(analysis, places, prices)
+        if SIZE > 2 and SIZE % 2 == 0:
+            mesh = meshes.of_groups(division.sizes, 2, places, prices)
+            division = mesh if mesh.is_sound() else division
+        for node in division.steps:
+            for _, step in division.cuts(node):
+                divided.add(node.op)
+                shifted.update(
+                    [node.op]
+                    * (step.label in getattr(division.analysis.rules.get(node), "windows", ()))
+                )
+        return division
 
-    partition.Planner, log.notice = Watched, notices.append
+    choose, meshes.choose, log.notice = meshes.choose, watched, notices.append
+    costs.LARGE = draws._SHORTEST_RUN = products._LARGE_TRANSFORM = 0  # so these tensors count
+    if SIZE == 5:  # with unequal cores
+        world.current().cores = [1, 3, 1, 2, 8]
 
 
 def set_taps(fewest_weights, most_positions):
@@ -159,6 +175,29 @@ def check_taps(number):
     compare(got, function(*map(tf.constant, inputs)), 2e-5)
 
 
+def check_windows(number):
+    """An op and its gradient, cut along space. Then the same plan with a guard that fails."""
+    makers, dice = partition_windows.MAKERS, partition_ops.Dice([SIZE, number])
+    forward, inputs = makers[number % len(makers)](dice)
+    function, inputs = partition_ops.with_gradients(forward, list(map(tf.constant, inputs)))
+    axes, is_open = (
+        dice.one_of("01", "02", "12") if SIZE in (4, 6) else dice.one_of(1, 2),
+        dice.flag(),
+    )
+
+    def both(x, other, *rest):
+        *weights, dy = rest
+        return function(cut(x + other, axes), *weights, dy + 0 * cut(dy, axes))
+
+    x, *rest = inputs
+    specs = [tf.TensorSpec(each.shape) for each in (x, x, *rest)]
+    for place in (0, 1, -1) if is_open else ():
+        specs[place] = tf.TensorSpec([None, *specs[place].shape[1:]])
+    traced = tf.function(both, input_signature=specs, autograph=False)
+    for other in (x * x, x[:1]) if is_open else (x * x,):
+        compare(traced(x, other, *rest), function(x + other, *rest), 5e-5)
+
+
 def names(size):
     """More ranks take longer on few cores, so they get fewer graphs."""
     step = {2: 1, 3: 2}.get(size, 4)
@@ -167,12 +206,14 @@ def names(size):
         *(f"graph {n}" for n in range(size % 2, len(partition_graphs.MOVES), step)),
         *(f"exact {n}" for n in range(size % 2, len(partition_exact.MOVES), step)),
         *(f"taps {n}" for n in range(40 // size)),
+        *(f"windows {n}" for n in range((4 if size == 2 else 2) * len(partition_windows.MAKERS))),
     ]
 
 
 def main():
     path, *chosen = sys.argv[1:]
-    checks, failures = {"graph": check_graph, "exact": check_exact, "taps": check_taps}, {}
+    checks = {"graph": check_graph, "exact": check_exact, "taps": check_taps}
+    checks, failures = checks | {"windows": check_windows}, {}
     everywhere(prepare)
     tf.random.set_seed(1)
     for name in chosen or names(SIZE):
@@ -187,6 +228,7 @@ def main():
     outcomes = {
         "failures": failures,
         "without a case": sorted(RULED - set(partition_ops.MAKERS) - partition_ops.UNCUT),
+        "shifted": sorted(shifted),
         "never divided": sorted(RULED - divided - partition_ops.UNCUT - partition_ops.SHAPE_ONLY),
     }
     with open(path, "w") as file:

@@ -138,7 +138,7 @@ def _(d, op, name):
 
 @maker("MatrixBandPart")
 def _(d, op, name):
-    return lambda x: op(x, 1, 0), [d.values(d.shape(3))]
+    return lambda x: [op(x, *band) for band in [(-1, 0), (0, -1), (1, 0)]], [d.values(d.shape(3))]
 
 
 @maker("MatrixDiagPartV3 MatrixSetDiagV3 MatrixDiagV3")
@@ -177,11 +177,11 @@ MAKERS["_Moments"] = lambda d: (lambda x: tf.nn.moments(x, [0, 1]), [d.values(d.
 MAKERS["TopKV2"] = lambda d: (lambda x: tf.math.top_k(x, 3), [d.values(d.shape(2))])
 
 
-@maker("UnsortedSegmentSum")
+@maker("UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd")
 def _(d, op, name):
     shape = d.shape(3)
-    ids = d.below(4, shape[: d.one_of(1, 2)]) - 1
-    return lambda x, ids: op(x, ids, 3), [d.values(shape), ids]
+    ids = d.below(6, shape[: d.one_of(1, 2)]) - 1
+    return lambda x, ids: op(x, ids, 5), [d.values(shape), ids]
 
 
 @maker("SegmentSum SegmentMean")
@@ -326,8 +326,9 @@ def _(d, op, name):
 
 @maker("SparseTensorDenseMatMul")
 def _(d, op, name):
-    places = np.int64([[0, 1], [2, 4], [5, 0]])
-    return lambda v, x: op(places, v, [6, 5], x), [d.values(3), d.values([5, 6])]
+    places, flags = np.int64([[0, 1], [2, 4], [2, 2], [3, 4], [4, 4], [5, 0]]), (d.flag(), d.flag())
+    dense = d.values([6 if flags[0] else 5, 7][:: -1 if flags[1] else 1])
+    return lambda v, x: op(places, v, [6, 5], x, *flags), [d.values(6), dense]
 
 
 @maker("Reshape")
@@ -462,6 +463,5 @@ UNCUT = {
     *("StatelessRandomUniformFullIntV2", "Print", "Switch", "Merge"),
 }
 SHAPE_ONLY = {
-    *("CheckNumerics", "CheckNumericsV2", "Range", "SpaceToBatchND", "BatchToSpaceND"),
-    *("SparseTensorDenseMatMul", "StatelessTruncatedNormalV2"),
+    *("CheckNumerics", "CheckNumericsV2", "Range", "StatelessTruncatedNormalV2"),
 }

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from matex_comm.tensorflow.graphs import ir, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
-from matex_comm.tensorflow.partition.placements import Placement, Split
+from matex_comm.tensorflow.partition.placements import Layout, Split
 
 
 def communicates(node: Node) -> bool:
@@ -13,32 +13,31 @@ def communicates(node: Node) -> bool:
     return ours or any(communicates(inner) for body in node.bodies for inner in body.nodes)
 
 
-def _loose(shape: ir.StaticShape, placement: Placement | None) -> tf.TensorShape:
-    if shape is None or not isinstance(placement, Split):
-        return tf.TensorShape(shape)
-    return tf.TensorShape([None if axis == placement.axis else n for axis, n in enumerate(shape)])
+def _loose(shape: ir.StaticShape, layout: Layout) -> tf.TensorShape:
+    cut = {each.axis for each in layout if isinstance(each, Split)}
+    return tf.TensorShape(shape and [None if axis in cut else n for axis, n in enumerate(shape)])
 
 
-def argument(arg: Node, placement: Placement) -> Node:
+def argument(arg: Node, layout: Layout) -> Node:
     value = arg.outputs[0]
     made = ir.argument(arg.name, value.dtype.base_dtype)
     if ir.OWN in arg.attrs:
         made.set(**{ir.OWN: True})
-    if isinstance(placement, Split):
-        made.set(_output_shapes=[_loose(value.traced_shape(), placement)])
+    if any(isinstance(each, Split) for each in layout):
+        made.set(_output_shapes=[_loose(value.traced_shape(), layout)])
     return made
 
 
-def loosen(node: Node, placements: list[Placement]) -> None:
+def loosen(node: Node, layouts: list[Layout]) -> None:
     """Take the lengths of the cut axes out of what the op declares."""
     declared = [ir.static_shape(tf.TensorShape(shape)) for shape in node.attr("output_shapes", [])]
     if declared:
-        shapes = list(map(_loose, declared, placements))
+        shapes = list(map(_loose, declared, layouts))
         node.set(output_shapes=shapes + [tf.TensorShape(None)] * (len(node.outputs) - len(shapes)))
 
 
 def rebuild(
-    b: Builder, node: Node, inputs: list[Value], graphs: list[Graph], gives: list[Placement]
+    b: Builder, node: Node, inputs: list[Value], graphs: list[Graph], gives: list[Layout]
 ) -> Node:
     """The bodies may read values of the graphs around them. Those become further arguments."""
     outer: dict[Value, None] = {}

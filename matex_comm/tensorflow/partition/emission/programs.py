@@ -12,7 +12,7 @@ from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.emission import in_place, preludes
 from matex_comm.tensorflow.partition.emission.in_place import has_ours, is_ours
-from matex_comm.tensorflow.partition.planner import Planner
+from matex_comm.tensorflow.partition.planning.meshes import Division
 from matex_comm.tensorflow.partition.rules import HEAVY
 
 TARGET = "matex_collective"
@@ -26,19 +26,19 @@ _TYPES = {
 }
 
 
-def has_fixed_sizes(source: Graph, planner: Planner) -> bool:
+def has_fixed_sizes(source: Graph, division: Division) -> bool:
     """Whether XLA is sure to know the sizes of all divided work as it compiles."""
 
     def is_fixed(node: Node) -> bool:
-        shapes = (planner.analysis.facts[value].shape for value in node.outputs if value.is_plain)
+        shapes = (division.analysis.facts[value].shape for value in node.outputs if value.is_plain)
         new = {s for shape in shapes for dim in shape or () for s in dims.symbols_of(dim or 0)}
         if node.op in preludes.ARRIVALS or all(symbol.value.node is not node for symbol in new):
             return True
-        lengths = [planner.analysis.fact(v).value for v in node.inputs if v.dtype.is_integer]
+        lengths = [division.analysis.fact(v).value for v in node.inputs if v.dtype.is_integer]
         known = all(each is not None and None not in getattr(each, "flat", ()) for each in lengths)
-        return known and (node in planner.analysis.rules or len(lengths) == len(node.inputs))
+        return known and (node in division.analysis.rules or len(lengths) == len(node.inputs))
 
-    return all(map(is_fixed, ir.ancestors(planner.steps).difference(source.args)))
+    return all(map(is_fixed, ir.ancestors(division.steps).difference(source.args)))
 
 
 def can_compile(source: Graph, graph: Graph) -> bool:

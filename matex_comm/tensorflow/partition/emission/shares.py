@@ -2,40 +2,47 @@
 
 import copy
 import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from matex_comm.tensorflow.graphs import numbers
 from matex_comm.tensorflow.graphs.ir import Builder, Value
-from matex_comm.tensorflow.partition import dims
-from matex_comm.tensorflow.partition.dims import Dim, Symbol
-from matex_comm.tensorflow.partition.placements import Span
-
-Number = int | Value  # an int32 scalar: known now, or when the graph runs
-_ON_INTS: dict[str, Callable[[int, int], int]] = {
-    "AddV2": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": operator.floordiv,
-    "FloorMod": operator.mod,
-    "Maximum": max,
-    "Minimum": min,
-    "Equal": operator.eq,
-    "Less": operator.lt,
-}
+from matex_comm.tensorflow.graphs.numbers import Number
+from matex_comm.tensorflow.partition.dims import Dim
+from matex_comm.tensorflow.partition.placements import MeshAxis, Span
 
 
-def tensor(b: Builder, number: Number, dtype: tf.DType = tf.int32) -> Value:
-    return b.cast(number, dtype) if isinstance(number, Value) else b.constant(number, dtype)
-
-
-def compute(b: Builder, op: str, x: Number, y: Number) -> Number:
-    if isinstance(x, int) and isinstance(y, int):
-        return int(_ON_INTS[op](x, y))
-    if op == "Mul" and 1 in (x, y):
-        return y if x == 1 else x
-    return b.cast(b(op, tensor(b, x), tensor(b, y)), tf.int32)
+def _share_out(
+    b: Builder, span: Span, axis: MeshAxis, total: Number, on: Number
+) -> dict[str, Number]:
+    do = functools.partial(numbers.compute, b)
+    parts = numbers.either(b, on, do("Minimum", total, axis.size), 1)
+    place = do("Div", do("Mul", parts, axis.place), axis.size)
+    earlier = do("Div", do("Mul", parts, axis.place - 1), axis.size) if axis.place else -1
+    if axis.cores and not span.of_weights:  # one row each, and the rest in proportion
+        rest, cores = do("Mul", on, do("Sub", total, parts)), sum(axis.cores)
+        each, spare = do("Div", rest, cores), do("FloorMod", rest, cores)
+        start, stop = (
+            do("AddV2", do("Mul", each, n), do("Div", do("Mul", spare, n), cores))
+            for n in (sum(axis.cores[: axis.place + end]) for end in (0, 1))
+        )
+        mine = numbers.either(b, on, do("AddV2", do("Sub", stop, start), 1), total)
+        start = do("AddV2", start, place)
+    else:
+        each, spare = do("Div", total, parts), do("FloorMod", total, parts)
+        mine = do("AddV2", each, do("Less", place, spare))
+        start = do("AddV2", do("Mul", each, place), do("Minimum", place, spare))
+    return {
+        "on": on,
+        "parts": parts,
+        "place": place,
+        "counts": do("Less", earlier, place),  # as the first of the ranks that hold these rows
+        "start": start,
+        "others": do("Sub", total, mine),
+        "mine": do("Maximum", mine, 1),  # these two are divided by
+        "total": do("Maximum", total, 1),
+    }
 
 
 class Share:
@@ -43,51 +50,48 @@ class Share:
     tensor or a shape, whatever the sizes are."""
 
     def __init__(
-        self,
-        span: Span,
-        b: Builder,
-        length: Callable[[Symbol], Value],
-        rank: int,
-        size: int,
-        opposite: bool = False,
+        self, span: Span, axis: MeshAxis, b: Builder, total: Number, allowed: Number
     ) -> None:
-        """The `opposite` of a share is on just when the span is off."""
-        do = functools.partial(compute, b)
-
-        def measure(dim: Dim) -> Number:
-            size: Number = dims.factor_of(dim)
-            for symbol in dims.symbols_of(dim):
-                size = do("Mul", size, length(symbol))
-            return size
-
-        total = measure(span.total)
-        on = do("Less", size - 1, total)
-        for scope in span.home.chain:
-            for symbol, assumed in scope.guards:
-                on = do("Mul", on, do("Equal", length(symbol), measure(assumed)))
-        on = do("Sub", 1, on) if opposite else on
-        parts, place = do("AddV2", do("Mul", on, size - 1), 1), do("Mul", on, rank)
-        each, spare = do("Div", total, parts), do("FloorMod", total, parts)
-        mine = do("AddV2", each, do("Less", place, spare))
-        self.numbers: dict[str, Number] = {
-            "on": on,
-            "parts": parts,
-            "place": place,
-            "start": do("AddV2", do("Mul", each, place), do("Minimum", place, spare)),
-            "others": do("Sub", total, mine),
-            "mine": do("Maximum", mine, 1),  # these two are divided by
-            "total": do("Maximum", total, 1),
-        }
+        """`allowed` is 0 where a guard has failed."""
+        on = numbers.compute(b, "Mul", allowed, numbers.compute(b, "Less", 1, total))
+        self.span, self.axis, self.numbers = span, axis, _share_out(b, span, axis, total, on)
         self.is_static = isinstance(on, int)
         self._home = b
         self._made: dict[tuple[object, ...], Value] = {}
 
-    def one_each(self) -> "Share":
-        """Of a tensor with one row for each rank that takes part; only its description holds."""
+    def _changed(self, **new: Number) -> "Share":
         other = copy.copy(self)
-        other.numbers = {**self.numbers, "start": self.numbers["place"], "mine": 1}
-        other.numbers["total"], other._made = self.numbers["parts"], {}
+        other.numbers, other._made = self.numbers | new, {}
+        other.is_static = all(isinstance(number, int) for number in other.numbers.values())
         return other
+
+    def one_each(self) -> "Share":
+        """Of a tensor with one row for each part."""
+        parts, others = (
+            self.numbers["parts"],
+            numbers.compute(self._home, "Sub", self.numbers["parts"], 1),
+        )
+        return self._changed(start=self.numbers["place"], mine=1, total=parts, others=others)
+
+    def joined(self, b: Builder, other: "Share") -> "Share":
+        """For a sum along both axes of the mesh; only `description` and `scale` hold."""
+        both = {
+            name: numbers.compute(b, op, self.numbers[name], other.numbers[name])
+            for name, op in (("on", "Maximum"), ("parts", "Mul"), ("counts", "Mul"))
+        }
+        joint = self._changed(**both)
+        joint._home = b
+        return joint
+
+    def choose(self, b: Builder, function: Callable[[int, int], Sequence[int]]) -> list[Number]:
+        """The function of this rank's start and stop, for a span of a fixed length."""
+        total = self.span.total
+        assert isinstance(total, int)
+        when_on = _share_out(b, self.span, self.axis, total, int(total > 1))
+        start, mine = when_on["start"], when_on["mine"]
+        assert isinstance(start, int) and isinstance(mine, int)
+        pairs = zip(function(start, start + mine), function(0, total))
+        return [numbers.either(b, self.numbers["on"], *pair) for pair in pairs]
 
     def _once(self, b: Builder, key: tuple[object, ...], make: Callable[[Builder], Value]) -> Value:
         """Constants go where they are used. Anything else is made once, outside all loops."""
@@ -97,7 +101,7 @@ class Share:
         return self._made[b, key]
 
     def scalar(self, name: str, b: Builder, dtype: tf.DType = tf.int32) -> Value:
-        return self._once(b, (name, dtype), lambda b: tensor(b, self.numbers[name], dtype))
+        return self._once(b, (name, dtype), lambda b: numbers.tensor(b, self.numbers[name], dtype))
 
     def fraction(self, b: Builder, dtype: tf.DType) -> Value:
         def make(b: Builder) -> Value:
@@ -107,20 +111,22 @@ class Share:
         return self._once(b, ("fraction", dtype), make)
 
     def description(self, b: Builder) -> Value:
-        """The span as the core's ops take it."""
+        """The span as the core's ops take it. A replica brings no rows."""
 
         def make(b: Builder) -> Value:
-            start, mine, total, parts = map(
-                self.numbers.__getitem__, ("start", "mine", "total", "parts")
-            )
-            items = [start, compute(b, "AddV2", start, mine), total, parts]
-            if self.is_static:
-                return b.constant(items, tf.int64)
-            return b.cast(b("Pack", [tensor(b, item) for item in items]), tf.int64)
+            n, do = self.numbers, functools.partial(numbers.compute, b)
+            counts = do("Maximum", n["counts"], do("Sub", 1, n["on"]))
+            stop = do("AddV2", n["start"], do("Mul", n["mine"], counts))
+            return numbers.vector(b, [n["start"], stop, n["total"], n["parts"]], tf.int64)
 
         return self._once(b, ("description",), make)
 
-    def _positions(
+    def scale(self, b: Builder, on: Number | None = None) -> Value:
+        """A bucket's. The core passes one with a negative scale through."""
+        on = self.numbers["on"] if on is None else on
+        return numbers.tensor(b, numbers.either(b, on, self.numbers["counts"], -1), tf.float64)
+
+    def positions(
         self, b: Builder, shape: Value, axis: int, rank: int, name: str, of: str
     ) -> Value:
         """Zeros, but on the axis: the positions that `name` rows take, where `shape` has `of`."""
@@ -136,39 +142,18 @@ class Share:
         return b("Mul", per_row, self._once(b, (name, axis, rank, shape.dtype), on_axis))
 
     def local_shape(self, b: Builder, whole: Value, axis: int, rank: int) -> Value:
-        return b("Sub", whole, self._positions(b, whole, axis, rank, "others", "total"))
+        return b("Sub", whole, self.positions(b, whole, axis, rank, "others", "total"))
 
     def whole_shape(
         self, b: Builder, local: Value, axis: int, rank: int, open: bool = False
     ) -> Value:
         """With `open`, a length may be -1."""
         known = b("Maximum", local, b.constant(0, local.dtype)) if open else local
-        return b("AddV2", local, self._positions(b, known, axis, rank, "others", "mine"))
+        return b("AddV2", local, self.positions(b, known, axis, rank, "others", "mine"))
 
-    def local_sizes(self, whole: list[int], axis: int) -> list[int]:
-        """For a static span."""
+    def local_length(self, whole: Dim | None) -> int | None:
+        """If it is known before the graph runs."""
         mine, total = self.numbers["mine"], self.numbers["total"]
-        assert isinstance(mine, int) and isinstance(total, int)
-        return [n // total * mine if a == axis and n > 0 else n for a, n in enumerate(whole)]
-
-    def window(
-        self, b: Builder, whole: Value, axis: int, shape: tuple[Dim | None, ...]
-    ) -> tuple[Value, Value]:
-        """Where this rank's rows begin and how large they are, as a Slice takes them."""
-        start, total, rank = self.numbers["start"], self.numbers["total"], len(shape)
-        length = shape[axis]
-        if isinstance(start, int) and isinstance(total, int) and isinstance(length, int):
-            begin = [length // total * start * (a == axis) for a in range(rank)]
-            sizes = self.local_sizes([length if a == axis else -1 for a in range(rank)], axis)
-            return b.constant(begin), b.constant(sizes)
-        lengths = b("Shape", whole)
-        first = self._positions(b, lengths, axis, rank, "start", "total")
-        return first, self.local_shape(b, lengths, axis, rank)
-
-    def slice(self, b: Builder, whole: Value, axis: int, shape: tuple[Dim | None, ...]) -> Value:
-        return b("Slice", whole, *self.window(b, whole, axis, shape))
-
-    def part(self, b: Builder, whole: Value) -> Value:
-        """A partial sum of which the ranks' copies add up to `whole`, exactly."""
-        is_first = b("Equal", self.scalar("place", b), b.constant(0))
-        return b("SelectV2", is_first, whole, b.constant(-0.0, whole.dtype))
+        if not (isinstance(whole, int) and isinstance(mine, int) and isinstance(total, int)):
+            return None
+        return whole // total * mine if whole > 0 else whole

@@ -1,4 +1,4 @@
-"""The order in which ops are written: all that can run without the other ranks, then a meeting.
+"""The order in which ops are written: all that can run without the other ranks, then collectives.
 
 Sums that do not depend on each other so travel together, and the ranks meet as seldom as the
 graph allows.
@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator
 
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 
-Event = Node | Value  # an op has been written; a value has been made whole
+Event = Node | Value  # an op has been written; a value has arrived
 
 
 class Waves:
     def __init__(self, graph: Graph, needs: dict[Node, list[Value]], first: set[Node]) -> None:
-        """`needs` has the inputs for which an op waits for a meeting. `first` go before others."""
+        """`needs` has the inputs whose collectives an op waits for. `first` go before others."""
         self._keys = {node: (node not in first, place) for place, node in enumerate(graph.nodes)}
         self._nodes = graph.nodes
         self._waiting: dict[Event, list[Node]] = defaultdict(list)

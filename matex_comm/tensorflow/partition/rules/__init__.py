@@ -10,6 +10,7 @@ from matex_comm.tensorflow.partition.dims import Dim
 from matex_comm.tensorflow.partition.facts import Fact
 from matex_comm.tensorflow.partition.rules import (
     contractions,
+    convolutions,
     diagonals,
     draws,
     elementwise,
@@ -18,13 +19,15 @@ from matex_comm.tensorflow.partition.rules import (
     integers,
     layout,
     reductions,
+    segments,
+    slices,
 )
 from matex_comm.tensorflow.partition.rules.base import HEAVY, RULES, Op, Rule, Site, Unknown
 
 __all__ = ["HEAVY", "RULES", "Rule", "Site", "apply"]
 # Importing a family registers its rules.
-__all__ += ["contractions", "diagonals", "draws", "elementwise", "images", "indexing", "layout"]
-__all__ += ["reductions"]
+__all__ += ["contractions", "convolutions", "diagonals", "draws", "elementwise", "images"]
+__all__ += ["indexing", "layout", "reductions", "segments", "slices"]
 
 
 def apply(node: Node, facts: list[Fact]) -> tuple[list[Fact], Rule | None]:
@@ -81,14 +84,19 @@ def _settle(rule: Rule, op: Op) -> list[tuple[Dim | None, ...] | None]:
                 continue
             if (size := shape[axis]) is not None:
                 lengths.setdefault(label, []).append(size)
-            elif label in lengths and not rule.regroups:
+            elif label in lengths and not _differ(rule, label):
                 shape[axis] = lengths[label][0]
             else:
                 barred.add(label)
             barred.update(() if value.is_plain else [label])
         shapes.append(tuple(shape))
     for label, sizes in lengths.items():
-        equal = rule.regroups or all(dims.assume_equal(sizes[0], size) for size in sizes[1:])
+        equal = _differ(rule, label) or all(dims.assume_equal(sizes[0], n) for n in sizes[1:])
         if equal and label not in barred:
             rule.lengths[label] = sizes
     return shapes
+
+
+def _differ(rule: Rule, label: Hashable) -> bool:
+    """Whether axes with this label may differ in length."""
+    return rule.regroups or label in rule.windows or (label == 0 and rule.blocks != (1, 1))

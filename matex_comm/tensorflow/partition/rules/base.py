@@ -1,22 +1,24 @@
 """What a rule is. It labels the axes of an op's inputs and outputs, as an einsum does.
 
 Cutting every input along one label cuts the outputs along it. An output that lacks the label is
-then a partial sum. An axis labelled None cannot be cut.
+then a partial sum. An axis labelled None cannot be cut, and one with a window needs a halo.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from matex_comm.tensorflow.graphs.ir import Builder, Node, Value
+from matex_comm.tensorflow.graphs.numbers import Number
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.dims import Dim
 from matex_comm.tensorflow.partition.facts import MOST_VALUES, Fact
 
 Axes = Sequence[Hashable | None]
 Sizes = Sequence[Dim | None]
+Box = Mapping[int, tuple[Number, Number]]  # by axis: a start and a size
 
 
 class Unknown(Exception):
@@ -24,16 +26,34 @@ class Unknown(Exception):
 
 
 class Rows(Protocol):
-    """This rank's rows of a span, as int32 scalars of the graph being written."""
+    """This rank's rows of a span, in the graph being written."""
 
-    def scalar(self, name: str, builder: Builder) -> Value:
-        """ "start", "mine", "others" or "total"."""
+    @property
+    def label(self) -> Hashable:
+        """Along which the op is cut."""
 
-    def fraction(self, builder: Builder, dtype: Any) -> Value:
+    def scalar(self, name: str) -> Value:
+        """An int32: "on", "place", "start", "mine", "others" or "total"."""
+
+    def fraction(self, dtype: Any) -> Value:
         """The share of all rows that these are."""
 
-    def gather(self, value: Value, builder: Builder) -> Value:
-        """All ranks' values, joined along the first axis."""
+    def gather(self, value: Value, rank: int) -> Value:
+        """All ranks' values, of so many axes, stacked along a new first one."""
+
+    def positions(self, shape: Value, axis: int, rank: int, name: str) -> Value:
+        """Zeros, but on the axis: the positions that `name` rows take in a part of this shape."""
+
+    def over(self, length: int) -> "Rows":
+        """Those of a span of that length."""
+
+    def choose(self, function: Callable[[int, int], Sequence[int]]) -> list[Number]:
+        """The function of this rank's start and stop, for a span of a fixed length."""
+
+    def move(
+        self, x: Value, rank: int, held: Mapping[int, Number], wanted: Box, adds: bool = False
+    ) -> Value:
+        """A box of the tensor of which the ranks' `x` begin at `held`; zero where none has it."""
 
 
 class Site(NamedTuple):
@@ -42,8 +62,8 @@ class Site(NamedTuple):
     b: Builder
     node: Node
     inputs: list[Value]  # this rank's parts
-    rows: Rows | None  # None where it runs whole
-    label: Hashable | None
+    cuts: list[Rows]  # one for each mesh axis along which it is divided
+    memo: dict[Any, Value]  # what other ops of the graph may need too
 
     def copy(self, inputs: Sequence[Value] | None = None, **attrs: Any) -> list[Value]:
         made = self.b.copy(self.node, self.inputs if inputs is None else inputs)
@@ -51,9 +71,16 @@ class Site(NamedTuple):
             made.set(**attrs)
         return made.outputs
 
-    def scalar(self, name: str) -> Value:
-        assert self.rows is not None
-        return self.rows.scalar(name, self.b)
+    def along(self, label: Hashable) -> Rows | None:
+        return next((rows for rows in self.cuts if rows.label == label), None)
+
+
+class Window(Protocol):
+    """Axes with one label, where a position of the result reads others of the source."""
+
+    @property
+    def result(self) -> int:
+        """The length over whose rows the work is divided."""
 
 
 @dataclass
@@ -62,10 +89,13 @@ class Rule:
     outputs: Sequence[Axes | None] = ()  # None for an output that is the same on all ranks
     shapes: Sequence[Sizes | None] = ()  # of the outputs, where the labels do not tell
     sizes: dict[int, Axes] = field(default_factory=dict)  # inputs that hold a length for each label
-    regroups: bool = False  # axes with one label may differ in length, each a multiple of the span
+    regroups: bool = False  # a reshape: axes are matched by where they begin in memory
+    blocks: tuple[int, int] = (1, 1)  # runs of label 0's rows in the input, and in the output
+    windows: Mapping[Any, Window] = field(default_factory=dict)  # by label
     arithmetic: Callable[[Any], Dim] | None = None  # multiply-adds, given the outputs' shapes
     write: Callable[[Site], list[Value]] | None = None  # where a copy of the op will not do
     combined: Sequence[Hashable] = ()  # labels whose parts `write` itself puts together
+    ordered: Sequence[Hashable] = ()  # labels for which `write` needs a rank's rows in one run
     may_broadcast: bool = False  # a size that it leaves open is likely to be 1
     lengths: dict[Hashable, list[Dim]] = field(default_factory=dict)  # filled in: the usable labels
 

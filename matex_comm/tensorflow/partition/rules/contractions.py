@@ -1,4 +1,4 @@
-"""Products of matrices, convolutions, and batches of factorizations and transforms."""
+"""Products of matrices, and batches of factorizations and transforms."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -12,7 +12,6 @@ from matex_comm.tensorflow.partition.rules.base import (
     Unknown,
     broadcast,
     every,
-    leading,
     rule,
 )
 
@@ -65,45 +64,6 @@ def _einsum(op: Op) -> Rule:
     )
 
 
-def _convolution(op: Op, result: Any, kernel: Any) -> dims.Dim:
-    """Each position of the forward result meets each of the kernel's values once."""
-    channel = 1 if op.attr("data_format").startswith("NC") else len(result) - 1
-    return dims.product([*(d for axis, d in enumerate(result) if axis != channel), *kernel])
-
-
-def _images(op: Op, *inputs: int) -> list[Hashable | None]:
-    rank = 5 if "3D" in op.type else 4
-    if any(op.rank(index) != rank for index in inputs):
-        raise Unknown
-    return leading(rank)
-
-
-@rule("Conv2D Conv3D DepthwiseConv2dNative", heavy=True)
-def _forward(op: Op) -> Rule:
-    axes, kernel = _images(op, 0, 1), op.shape(1)
-    return Rule([axes], [axes], arithmetic=lambda shapes: _convolution(op, shapes[0], kernel))
-
-
-@rule("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput", heavy=True)
-def _input_gradient(op: Op) -> Rule:
-    axes, sizes = _images(op, 1, 2), op.sizes(0)
-    if len(sizes) != len(axes):
-        raise Unknown
-    cost = _convolution(op, op.shape(2), op.shape(1))
-    return Rule([[], [], axes], [axes], [sizes], {0: axes}, arithmetic=lambda _: cost)
-
-
-@rule("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter", heavy=True)
-def _kernel_gradient(op: Op) -> Rule:
-    axes = _images(op, 0, 2)
-    return Rule(
-        [axes, [], axes],
-        [[None] * len(axes)],
-        [op.sizes(1)],
-        arithmetic=lambda shapes: _convolution(op, op.shape(2), shapes[0]),
-    )
-
-
 @rule("Cholesky MatrixInverse MatrixSolve MatrixTriangularSolve", heavy=True)
 def _factorization(op: Op) -> Rule:
     shapes = op.shapes()
@@ -138,6 +98,14 @@ def _transform(op: Op) -> Rule:
 
 @rule("SparseTensorDenseMatMul", heavy=True)
 def _sparse_matmul(op: Op) -> Rule:
-    """Counted, but not divided."""
-    entries = op.shape(1)
-    return Rule(arithmetic=lambda shapes: dims.product([*entries, *shapes[0][1:]]))
+    """By the dense columns, or by its entries, which are a graph's edges."""
+    entries, dense, sizes = op.shape(1), op.shape(3), op.sizes(2)
+    if (len(entries), len(dense), len(sizes)) != (1, 2, 2):
+        raise Unknown
+    columns = dense[0 if op.attr("adjoint_b") else 1]
+    return Rule(
+        [["entry", None], ["entry"], [], [None, "column"][:: -1 if op.attr("adjoint_b") else 1]],
+        [[None, "column"]],
+        [[sizes[1 if op.attr("adjoint_a") else 0], columns]],
+        arithmetic=lambda _: dims.product([*entries, columns]),
+    )

@@ -75,7 +75,7 @@ def _ensure_shape(op: Op) -> Rule:
         raise Unknown
 
     def write(site: Site) -> list[Value]:
-        loose = [None if axis == site.label else size for axis, size in enumerate(wanted)]
+        loose = [None if site.along(axis) else size for axis, size in enumerate(wanted)]
         return site.copy(shape=tf.TensorShape(loose))
 
     # A part cannot be checked against the whole's length, so that must be certain already.
@@ -99,19 +99,28 @@ def _softmax(op: Op) -> Rule:
     return _apart_from(op, [op.rank(0) - 1])
 
 
-@rule("Cumsum Cumprod CumulativeLogsumexp ReverseV2")
+@rule("Cumprod CumulativeLogsumexp")
 def _along(op: Op) -> Rule:
     return _apart_from(op, op.axes(1, op.rank(0)))
 
 
-@rule("Roll")
-def _roll(op: Op) -> Rule:
-    return _apart_from(op, op.axes(2, op.rank(0)))
+@rule("Cumsum")
+def _running_sum(op: Op) -> Rule:
+    """Along a cut axis, each rank adds the totals of the ranks before it."""
 
+    def write(site: Site) -> list[Value]:
+        if not (rows := site.along(axis)):
+            return site.copy()
+        b, (x, where), zero = site.b, site.inputs, site.b.constant(0)
+        totals = rows.gather(b("Sum", x, where, keep_dims=True), op.rank(0))
+        before = b("Cumsum", totals, zero, exclusive=True, reverse=op.attr("reverse"))
+        mine = b("GatherV2", before, rows.scalar("place"), zero)
+        return [b("AddV2", site.copy()[0], mine)]
 
-@rule("MatrixBandPart")
-def _band(op: Op) -> Rule:
-    return _apart_from(op, [op.rank(0) - 2, op.rank(0) - 1])
+    axis, axes = op.axis(1, op.rank(0)), every(op.rank(0))
+    if op.node.outputs[0].dtype not in (tf.int32, tf.int64, tf.float32, tf.float64):
+        return _along(op)
+    return Rule([axes], [axes], write=write, ordered=[axis])
 
 
 @rule("ReverseSequence")

@@ -1,86 +1,55 @@
 """Ops that pick elements out by position."""
 
-from typing import Any
+import tensorflow as tf
 
+from matex_comm.tensorflow.graphs import reading
+from matex_comm.tensorflow.graphs.ir import Value
 from matex_comm.tensorflow.partition import dims
-from matex_comm.tensorflow.partition.rules.base import Op, Rule, Unknown, every, normal, rule
+from matex_comm.tensorflow.partition.rules.base import (
+    Op,
+    Rows,
+    Rule,
+    Site,
+    Unknown,
+    every,
+    normal,
+    rule,
+)
+
+TABLE = "table"  # labels the rows from which ids pick
 
 
-@rule("Slice")
-def _slice(op: Op) -> Rule:
-    shape, begin, sizes = op.shape(0), op.sizes(1), op.sizes(2)
-    if not len(shape) == len(begin) == len(sizes):
-        raise Unknown
-    axes = [
-        axis if first == 0 and size in (-1, dim) else None
-        for axis, (dim, first, size) in enumerate(zip(shape, begin, sizes))
-    ]
-    for axis, (dim, first) in enumerate(zip(shape, begin)):
-        if sizes[axis] == -1:
-            sizes[axis] = dim - first if isinstance(dim, int) and isinstance(first, int) else None
-    return Rule([axes], [axes], [sizes], {2: axes})
-
-
-def subscripts(op: Op, rank: int, first: int) -> list[Any]:
-    """A strided slice as Python writes it: None, an index, or a slice. `...` stands for unknown."""
-    masks = [
-        op.attr(f"{name}_mask") for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
-    ]
-    found: list[Any] = []
-    dots = None
-    for place, triple in enumerate(zip(*(op.sizes(first + k) for k in range(3)))):
-        begin, end, stride = (n if isinstance(n, int) else ... for n in triple)
-        from_start, to_end, ellipsis, new, shrink = (mask >> place & 1 for mask in masks)
-        if ellipsis:
-            dots = len(found)
-        elif new or shrink:
-            found.append(None if new else begin)
-        else:
-            found.append(slice(None if from_start else begin, None if to_end else end, stride))
-    missing = rank - sum(item is not None for item in found)
-    if missing < 0:
-        raise Unknown
-    dots = len(found) if dots is None else dots
-    return [*found[:dots], *[slice(None, None, 1)] * missing, *found[dots:]]
-
-
-def _strided(op: Op, shape: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The labels of the source and of the slice, and the sizes of the slice."""
-    source: list[Any] = []
-    result: list[tuple[Any, Any]] = []
-    for item in subscripts(op, len(shape), 1):
-        if item is None:
-            result.append((None, 1))
-            continue
-        axis, dim = len(source), shape[len(source)]
-        is_slice = isinstance(item, slice)
-        all_of_it = is_slice and item.start in (None, 0) and (item.stop, item.step) == (None, 1)
-        source.append(axis if all_of_it else None)
-        if all_of_it or (is_slice and item == slice(None, None, -1)):
-            result.append((source[-1], dim))
-        elif is_slice:
-            known = isinstance(dim, int) and ... not in (item.start, item.stop, item.step)
-            result.append((None, len(range(dim)[item]) if known and item.step else None))
-    return source, [label for label, _ in result], [size for _, size in result]
-
-
-@rule("StridedSlice")
-def _strided_slice(op: Op) -> Rule:
-    source, labels, sizes = _strided(op, op.shape(0))
-    ends = [(s.start or 0, s.stop) for s in subscripts(op, op.rank(0), 1) if isinstance(s, slice)]
-    takes_one = any(isinstance(start, int) and stop == (start + 1 or None) for start, stop in ends)
-    return Rule([source], [labels], [sizes], may_broadcast=takes_one)
-
-
-@rule("StridedSliceGrad")
-def _strided_slice_gradient(op: Op) -> Rule:
-    shape = op.sizes(0)
-    source, labels, _ = _strided(op, shape)
-    return Rule([[], [], [], [], labels], [source], [shape], {0: source})
+def own_ids(site: Site, rows: Rows, ids: Value, length: Value) -> tuple[Value, Value, Value]:
+    """The ids as counted in this rank's rows of a table, which lie there, and how many rows."""
+    b, length = site.b, site.b.cast(length, ids.dtype)
+    total, start, others = (b.cast(rows.scalar(n), ids.dtype) for n in ("total", "start", "others"))
+    each = b("Div", length, total)
+    own, mine = b("Sub", ids, b("Mul", each, start)), b("Sub", length, b("Mul", each, others))
+    is_past = b("GreaterEqual", own, b.constant(0, ids.dtype))
+    return own, b("LogicalAnd", is_past, b("Less", own, mine)), mine
 
 
 @rule("GatherV2")
 def _gather(op: Op) -> Rule:
+    """Where a table is cut by its rows, each rank gives those that it has, and zeros."""
+
+    def write(site: Site) -> list[Value]:
+        if not (rows := site.along(TABLE)):
+            return site.copy()
+        b, (table, ids, axis) = site.b, site.inputs
+        zero, one = b.constant(0, ids.dtype), b.constant(1, ids.dtype)
+        shape = b("Shape", table)
+        length = b.item(b("AddV2", shape, rows.positions(shape, 0, len(source), "others")), 0)
+        # The op itself looks the ids up, so one out of range does what it does on this device.
+        numbers = b("Range", one, b("AddV2", b.cast(length, ids.dtype), one), one)
+        lookup = b("GatherV2", numbers, ids, b.constant(0))
+        lookup.node.name, lookup.node.device = site.node.name, site.node.device
+        own, inside, _ = own_ids(site, rows, b("Sub", lookup, one), length)
+        [picked] = site.copy([table, b("SelectV2", inside, own, zero), axis])
+        for _ in source[1:]:
+            inside = b("ExpandDims", inside, b.constant(-1))
+        return [b("SelectV2", inside, picked, b.constant(-0.0, picked.dtype))]
+
     (source, indices), at = op.shapes(2), op.axis(2, op.rank(0))
     shared = op.attr("batch_dims", 0)
     shared += len(indices) * (shared < 0)
@@ -88,7 +57,11 @@ def _gather(op: Op) -> Rule:
         raise Unknown
     picks = [*range(shared), *(("index", axis) for axis in range(shared, len(indices)))]
     output = [*range(at), *picks[shared:], *range(at + 1, len(source))]
-    return Rule([every(len(source), [at]), picks], [output])
+    axes, (table, ids, _) = every(len(source), [at]), op.node.inputs
+    is_table = at == 0 and table.dtype.is_floating and ids.dtype in (tf.int32, tf.int64)
+    if is_table and reading.COMPILE not in op.node.attrs:
+        axes[0] = TABLE
+    return Rule([axes, picks], [output], write=write, ordered=[TABLE])
 
 
 @rule("ResourceGather")
@@ -125,12 +98,3 @@ def _range(op: Op) -> Rule:
     if (start, step) != ([0], [1]) or limit[0] is None or dims.factor_of(limit[0]) < 0:
         raise Unknown
     return Rule(shapes=[limit])
-
-
-@rule("SpaceToBatchND BatchToSpaceND")
-def _blocks(op: Op) -> Rule:
-    """The blocks lie outside the rows, so no cut carries over; but the rows stay known."""
-    shape, blocks = op.shape(0), dims.product(op.ints(1))
-    to_batch = op.type == "SpaceToBatchND"
-    rows = dims.product([shape[0], blocks]) if to_batch else dims.quotient(shape[0], blocks)
-    return Rule(shapes=[[rows, *[None] * (len(shape) - 1)]])

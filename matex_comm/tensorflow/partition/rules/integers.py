@@ -10,7 +10,7 @@ import tensorflow as tf
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.facts import MOST_VALUES, Broadcast, array, scalar
 from matex_comm.tensorflow.partition.rules.base import Op, Unknown
-from matex_comm.tensorflow.partition.rules.indexing import subscripts
+from matex_comm.tensorflow.partition.rules.slices import subscripts
 
 _FOLLOWED = (tf.int32, tf.int64, tf.bool)
 _STATIC: dict[str, Callable[..., Any]] = {

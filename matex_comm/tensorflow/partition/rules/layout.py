@@ -1,4 +1,4 @@
-"""Ops that rearrange, repeat, join or part tensors."""
+"""Ops that rearrange, repeat, stack or unstack tensors."""
 
 import functools
 from typing import Any
@@ -110,40 +110,6 @@ def _tile(op: Op) -> Rule:
     return Rule([kept], [output], [sizes], {1: new})
 
 
-def _total(sizes: list[Any]) -> Any:
-    if all(isinstance(size, int) for size in sizes):
-        return sum(sizes)
-    return dims.product([len(sizes), sizes[0]]) if len(set(sizes)) == 1 else None
-
-
-@rule("ConcatV2")
-def _concat(op: Op) -> Rule:
-    shapes = op.shapes(-1)
-    at = op.axis(-1, len(shapes[0]))
-    if any(len(shape) != len(shapes[0]) for shape in shapes):
-        raise Unknown
-    axes = every(len(shapes[0]), [at])
-    sizes = [_total([shape[at] for shape in shapes]) if a is None else None for a in axes]
-    return Rule([axes] * len(shapes), [axes], [sizes])
-
-
-@rule("Split")
-def _split(op: Op) -> Rule:
-    shape, count = list(op.shape(1)), op.attr("num_split")
-    at = op.axis(0, len(shape))
-    axes, shape[at] = every(len(shape), [at]), dims.quotient(shape[at], count)
-    return Rule([[], axes], [axes] * count, [shape] * count)
-
-
-@rule("SplitV")
-def _split_unevenly(op: Op) -> Rule:
-    shape = op.shape(0)
-    at = op.axis(2, len(shape))
-    shapes = [[*shape[:at], None if n == -1 else n, *shape[at + 1 :]] for n in op.sizes(1)]
-    axes = every(len(shape), [at])
-    return Rule([axes], [axes] * len(shapes), shapes)
-
-
 @rule("Pack")
 def _pack(op: Op) -> Rule:
     axes, count = every(op.rank(0)), len(op.shapes())
@@ -157,20 +123,6 @@ def _unpack(op: Op) -> Rule:
     at = normal(op.attr("axis"), op.rank(0))
     kept = [axis for axis in range(op.rank(0)) if axis != at]
     return Rule([every(op.rank(0), [at])], [kept] * op.attr("num"))
-
-
-@rule("Pad PadV2 MirrorPad MirrorPadGrad")
-def _pad(op: Op) -> Rule:
-    shape, widths = op.shape(0), op.array(1)
-    if widths.shape != (len(shape), 2):
-        raise Unknown
-    sign = -1 if op.type == "MirrorPadGrad" else 1
-    axes = [axis if tuple(pair) == (0, 0) else None for axis, pair in enumerate(widths)]
-    sizes = [
-        dim + sign * sum(pair) if all(isinstance(n, int) for n in (dim, *pair)) else None
-        for dim, pair in zip(shape, widths)
-    ]
-    return Rule([axes], [axes], [sizes])
 
 
 @rule("Switch")

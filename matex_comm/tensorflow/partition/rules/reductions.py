@@ -41,10 +41,12 @@ def _sum(op: Op) -> Rule:
     return Rule([every(rank, unsure)], [every(rank, [*unsure, *axes.certain])], [sizes])
 
 
-def _weigh(site: Site, mean: Value) -> Value:
+def _weigh(site: Site, axes: list[int], mean: Value) -> Value:
     """A mean over this rank's rows, as its part of the mean over all."""
-    assert site.rows is not None
-    return site.b("Mul", mean, site.rows.fraction(site.b, mean.dtype))
+    for rows in site.cuts:
+        if rows.label in axes:
+            mean = site.b("Mul", mean, rows.fraction(mean.dtype))
+    return mean
 
 
 @rule(MOMENTS)
@@ -65,7 +67,7 @@ def _moments(op: Op) -> Rule:
         else:
             mean, variance = b.cast(mean, tf.float64), average(b("SquaredDifference", x, mean))
         both = [mean, b("AddV2", variance, b("Square", mean))]
-        return [_weigh(site, y) if site.label in axes else y for y in both]
+        return [_weigh(site, axes, y) for y in both]
 
     if op.facts[0].shape is None:
         axes: list[int] = []
@@ -78,11 +80,12 @@ def _moments(op: Op) -> Rule:
 @rule("Max Min All Any Prod")
 def _associative(op: Op) -> Rule:
     def write(site: Site) -> list[Value]:
-        if site.rows is None or site.label not in axes:
-            return site.copy()
-        b, first = site.b, site.b.constant(0, site.inputs[1].dtype)
-        parts = site.rows.gather(b("ExpandDims", site.copy()[0], first), b)
-        return site.copy([parts, first], keep_dims=False)
+        [result], first = site.copy(), site.b.constant(0, site.inputs[1].dtype)
+        for rows in site.cuts:
+            if rows.label in axes:
+                parts = rows.gather(result, len(made.outputs[0] or ()))
+                [result] = site.copy([parts, first], keep_dims=False)
+        return [result]
 
     axes = op.axes(1, op.rank(0))
     made = _reduce(op, axes, op.attr("keep_dims"), cuttable=True)
@@ -115,49 +118,6 @@ def _top(op: Op) -> Rule:
 @rule("InTopKV2")
 def _in_top(op: Op) -> Rule:
     return Rule([leading(2), leading(1)], [leading(1)])
-
-
-@rule("UnsortedSegmentSum")
-def _segments(op: Op) -> Rule:
-    data, ids = op.rank(0), op.rank(1)
-    sizes = [*op.sizes(2), *op.shape(0)[ids:]]
-    return Rule([every(data), every(ids)], [[None, *range(ids, data)]], [sizes])
-
-
-@rule("SegmentSum SegmentMean")
-def _sorted_segments(op: Op) -> Rule:
-    """The last id sets the result's length, so each rank pads its sums to the last rank's."""
-
-    def write(site: Site) -> list[Value]:
-        if site.rows is None or site.label != 0:
-            return site.copy()
-        b, rows, (data, ids), zero = site.b, site.rows, site.inputs, site.b.constant(0)
-
-        def gathered(value: Value) -> Value:
-            return rows.gather(b("ExpandDims", value, zero), b)
-
-        def padded(sums: Value, rank: int) -> Value:
-            lacking = b("Sub", count, b.item(b("Shape", sums), 0))
-            return b("Pad", sums, b("Mul", lacking, b.constant([[0, 1]] + [[0, 0]] * (rank - 1))))
-
-        one = b.constant([1])
-        first = b("StridedSlice", ids, one, one, one, begin_mask=1)
-        last = b("StridedSlice", ids, b.constant([-1]), one, one, end_mask=1)
-        ends = b("Reshape", gathered(b("ConcatV2", [first, last], zero)), b.constant([-1]))
-        # This also raises the op's own error if the ids fall between two ranks.
-        count = b("Size", b("SegmentSum", b("ZerosLike", ends), ends))
-        sums = padded(b("SegmentSum", data, ids), rank)
-        if op.type == "SegmentSum":
-            return [sums]
-        members = b("Sum", gathered(padded(b("SegmentSum", b("OnesLike", ids), ids), 1)), zero)
-        members = b("Maximum", members, b.constant(1, members.dtype))
-        members = b("Reshape", members, b.constant([-1] + [1] * (rank - 1)))
-        return [b("RealDiv", sums, b.cast(members, sums.dtype))]
-
-    rank = op.rank(0)
-    if not op.node.outputs[0].dtype.is_floating or op.rank(1) != 1:
-        raise Unknown
-    return Rule([every(rank), [0]], [every(rank, [0])], write=write)
 
 
 @rule("DenseBincount")

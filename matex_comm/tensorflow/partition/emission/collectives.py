@@ -1,17 +1,20 @@
 """The collectives of one graph, chained so that every rank makes them in the same order."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
 from matex_comm import scheduler
+from matex_comm.tensorflow.graphs import numbers
 from matex_comm.tensorflow.graphs.ir import Builder, Node, Value
 from matex_comm.tensorflow.partition.emission.shares import Share
 
+MOVE = "MatexMove"
+SUM, SCATTER, GATHER = range(3)  # the modes of a bucket
 _HALVES = (tf.float16, tf.bfloat16)
 
 
@@ -23,7 +26,7 @@ class Lanes:
     blocking: list[Node] = field(default_factory=list)  # the latest of each, if any
     starts: list[Node] = field(default_factory=list)
 
-    @cached_property
+    @functools.cached_property
     def token(self) -> Value:
         return self.b.order_token()
 
@@ -41,15 +44,18 @@ class Lanes:
         self.blocking = [node]
         return node.outputs
 
-    def gather(self, share: Share, part: Value, what: str, axis: int = 0, rank: int = 1) -> Value:
-        def swap(value: Value) -> Value:
-            order = [{0: axis, axis: 0}.get(a, a) for a in range(rank)]
-            return self.b("Transpose", value, self.b.constant(order)) if axis else value
+    def gather(self, share: Share, part: Value, what: str) -> Value:
+        return self._block("MatexGather", share, part, f"the rows of {what}")[0]
 
-        return swap(self._block("MatexGather", share, swap(part), f"the rows of {what}")[0])
+    def move(self, share: Share, x: Value, box: list[Value], adds: bool, what: str) -> Value:
+        """`box` has where `x` begins, and the start and the size of what this rank wants."""
+        b, n = self.b, share.numbers
+        head = numbers.vector(b, [n["parts"], share.axis.group, n["counts"]])
+        joined = b.cast(b("ConcatV2", [head, *box], b.constant(0)), tf.int64)
+        return self.block(MOVE, joined, x, flag=int(adds), what=f"the parts of {what}"[:190])[0]
 
     def sum(self, share: Share, parts: list[Value], what: str) -> list[Value]:
-        """One meeting for each type."""
+        """One collective for each type."""
         b, sums = self.b, list(parts)
         by_type = defaultdict(list)
         for place, part in enumerate(parts):
@@ -64,41 +70,47 @@ class Lanes:
 
 
 class Round:
-    """Gradients that do not depend on each other's sums. The scheduler starts their buckets."""
+    """Tensors that do not depend on each other's arrival. The scheduler starts their buckets."""
 
     def __init__(
         self,
         lanes: Lanes,
-        share: Callable[[], Share],
+        scale: Callable[[], Value],
         buckets: list[scheduler.Bucket],
         started: Callable[[tuple["Round", scheduler.Bucket]], None],
+        mode: int = SUM,
+        cuts: Mapping[int, tuple[int, int]] = {},
     ) -> None:
-        self._lanes, self._share, self._started = lanes, share, started
+        """`cuts` has, by key, the axis along which a tensor is in shards, and its length."""
+        self._lanes, self._scale, self._started = lanes, functools.cache(scale), started
         self._dispatcher = scheduler.Dispatcher(buckets, self._start)
         self._parts: dict[int, Value] = {}
-        self._checked = False
+        self.mode, self._cuts = mode, cuts
+        self._ends_round = mode != GATHER
 
     def arrived(self, key: int, part: Value) -> None:
         self._parts[key] = part
         self._dispatcher.arrived(key)
 
+    def _attrs(self, bucket: scheduler.Bucket) -> dict[str, Any]:
+        cuts = [number for key in bucket.keys for number in self._cuts.get(key, ())]
+        return {"number": bucket.slot, **({"mode": self.mode, "cuts": cuts} if cuts else {})}
+
     def _start(self, bucket: scheduler.Bucket) -> None:
-        lanes, b = self._lanes, self._lanes.b
-        # The core passes a bucket with a negative scale through.
-        on = self._share().scalar("on", b, tf.float64)
-        scale = b("Sub", b("AddV2", on, on), b.constant(1, tf.float64))
-        parts = [self._parts[key] for key in bucket.keys]
-        node = b.node("MatexStart", lanes.token, scale, parts, number=bucket.slot)
+        lanes, parts = self._lanes, [self._parts[key] for key in bucket.keys]
+        node = lanes.b.node("MatexStart", lanes.token, self._scale(), parts, **self._attrs(bucket))
         node.control += lanes.starts
         lanes.starts = [node]
         self._started((self, bucket))
 
     def wait(self, bucket: scheduler.Bucket, after: list[Node]) -> list[Value]:
         lanes, parts = self._lanes, [self._parts[key] for key in bucket.keys]
-        attrs = {"number": bucket.slot, "flag": int(not self._checked)}
-        what = f"the sum of {len(parts)} gradients"
-        node = lanes.b.node("MatexWait", lanes.token, lanes.token, parts, what=what, **attrs)
+        attrs = {**self._attrs(bucket), "flag": int(self._ends_round)}
+        what = "the shards of {} weights" if self.mode == GATHER else "the sum of {} gradients"
+        node = lanes.b.node(
+            "MatexWait", lanes.token, lanes.token, parts, what=what.format(len(parts)), **attrs
+        )
         node.control += after
         lanes.join(node)
-        self._checked = True
+        self._ends_round = False
         return node.outputs

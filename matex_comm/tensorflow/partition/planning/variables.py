@@ -30,6 +30,6 @@ def value_of(access: Node) -> Value:
 
 
 def handle_of(weights: Value) -> Value | None:
-    while weights.node.op in ("Identity", "Cast"):
+    while weights.node.op in ("Identity", "Cast", "Reshape", "Transpose"):
         weights = weights.node.inputs[0]
     return weights.node.inputs[0] if weights.node.op == READ else None

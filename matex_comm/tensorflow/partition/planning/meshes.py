@@ -1,0 +1,216 @@
+"""Arranges the ranks. Where the batch alone would leave some idle, the samples are cut too."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
+from matex_comm.tensorflow.partition import dims
+from matex_comm.tensorflow.partition.analysis import Analysis
+from matex_comm.tensorflow.partition.placements import (
+    WHOLE,
+    Layout,
+    MeshAxis,
+    Partial,
+    Split,
+    Step,
+    can_combine,
+)
+from matex_comm.tensorflow.partition.planning import costs
+from matex_comm.tensorflow.partition.planning.costs import Prices, Sizes
+from matex_comm.tensorflow.partition.planning.planner import Planner
+
+_GOOD = 0.88  # a balance that is not worth bettering
+_BALANCES = (_GOOD, 0.97)  # with which a sample's axes are tried
+_LEAST_GAIN = 1.05  # for which a simpler mesh is given up
+_SMALL_SAMPLE = 50  # collectives' latencies: a sample with less work is never worth cutting
+_HUGE_SAMPLE = 1 << 28  # elements of activations: one may not fit a rank, so the first run cuts it
+_SQUARE = 16  # ranks from which two axes of a sample are cut
+
+
+class Places(NamedTuple):
+    """Where the ranks lie."""
+
+    rank: int
+    hosts: Sequence[int]  # by rank
+    cores: Sequence[int] = ()  # by rank
+
+
+class Division:
+    """A mesh, and the plans along its axes."""
+
+    def __init__(self, *planners: Planner) -> None:
+        self.planners, self.analysis = planners, planners[0].analysis
+        self.mesh, self.sizes = [each.axis for each in planners], planners[0].costs.sizes
+        self.whole: Layout = (WHOLE,) * len(planners)
+        self.weights = planners[0].weights  # which only a mesh of one axis cuts
+        nodes = {node: None for each in planners for node in each.steps}
+        self.steps: dict[Node, list[Step | None]] = {
+            node: [each.steps.get(node) for each in planners] for node in nodes
+        }
+
+    def layout(self, value: Value) -> Layout:
+        return tuple(each.placements[value] for each in self.planners)
+
+    def wants(self, node: Node) -> list[Layout | None]:
+        """None for an input that is taken as it lies."""
+        if node not in self.steps:
+            return [self.whole] * len(node.inputs)
+        wants = zip(*(each.wants(node) for each in self.planners))
+        return [None if None in layout else layout for layout in wants]
+
+    def body_outputs(self, node: Node) -> list[list[Layout]]:
+        bodies = zip(*(step.body_outputs for step in self.steps[node] if step))
+        return [list(zip(*body)) for body in bodies]
+
+    def cuts(self, node: Node) -> list[tuple[int, Step]]:
+        """The mesh axes along which the op's work is divided."""
+        return [(k, step) for k, step in enumerate(self.steps.get(node, ())) if step and step.span]
+
+    def carried(self, node: Node) -> list[Value]:
+        """The partial sums that the op hands on unsummed."""
+        pairs = zip(node.inputs, self.wants(node) if node in self.steps and not node.bodies else ())
+        return [v for v, want in pairs if any(isinstance(p, Partial) for p in want or ())]
+
+    def opening(self, graph: Graph) -> set[Node]:
+        return self.planners[-1].opening(graph)
+
+    def is_sound(self) -> bool:
+        """Whether the two axes agree on each loop's variables and lists, too."""
+        if len(self.planners) == 1:
+            return True
+        first, second = (each.nesting.items for each in self.planners)
+        layouts: list[Any] = [(split, second.get(contents)) for contents, split in first.items()]
+        for node in self.steps:
+            layouts += [*map(self.layout, node.outputs), *filter(None, self.wants(node))]
+        return all(can_combine(*layout) for layout in layouts)
+
+    def work(self) -> tuple[float, float]:
+        """The busiest rank's, and all."""
+        mine = everything = 0.0
+        for node in self.analysis.rules:
+            shares = (self.planners[k].costs.share(step.span) for k, step in self.cuts(node))
+            mine += self.sizes.work(node) * math.prod(shares)
+            everything += self.sizes.work(node)
+        return mine, everything
+
+    def time(self) -> float:
+        """Of one run, counting each loop's body once."""
+        moves: dict[object, float] = {}
+        for node in self.analysis.top.walk():
+            windows = getattr(self.analysis.rules.get(node), "windows", ())
+            for value, want in zip(node.inputs, self.wants(node)):
+                for k, each in enumerate(self.planners if want else ()):
+                    assert want
+                    cost = each.costs.move(value, each.placements[value], want[k])
+                    step, cut = each.steps.get(node), want[k]
+                    if step and step.label in windows and isinstance(cut, Split):
+                        cost += each.costs.halo(value, cut.span)
+                    if len(want) > 1 and isinstance(other := want[1 - k], Split):
+                        sent = max(cost - each.costs.latency, 0)
+                        cost -= sent * (1 - self.planners[1 - k].costs.share(other.span))
+                    moves[value, k, cut] = max(moves.get((value, k, cut), 0), cost)
+        return self.work()[0] + sum(moves.values())
+
+    def describe(self) -> str:
+        """For `matex plan` and the verdict."""
+        parts = []
+        for each in self.planners:
+            done: dict[bool, float] = {False: 0, True: 0}
+            for node, step in each.steps.items():
+                if step.span and not step.span.of_weights:
+                    cut = next((p for p in step.wants if isinstance(p, Split)), None)
+                    is_rows = (
+                        not isinstance(step.span.total, int)
+                        or step.span.total in self.analysis.batch
+                    )
+                    done[bool(is_rows and cut and cut.axis == 0 and cut.outer == 1)] += (
+                        self.sizes.work(node)
+                    )
+            parts.append("the batch" if done[True] >= done[False] else "each sample")
+        mesh = " x ".join(str(axis.size) for axis in self.mesh)
+        shards = len(self.weights.shards)
+        text = f"{mesh}: {' and '.join(dict.fromkeys(parts))}"
+        return text + f"; {shards} variable{'s' * (shards > 1)} in shards" * bool(shards)
+
+
+def choose(analysis: Analysis, ranks: Places, prices: Prices) -> Division:
+    sizes, size = Sizes(analysis, prices.rows), len(ranks.hosts)
+    if prices.rows is None and _sample(analysis)[1] >= _HUGE_SAMPLE:
+        sizes = Sizes(analysis, 1)
+    cores = tuple(ranks.cores) if len(set(ranks.cores)) > 1 else ()
+    line = MeshAxis(size, ranks.rank, cores=cores)
+    best = Division(Planner(sizes, line, prices))
+    mine, everything = best.work()
+    if mine * _GOOD * size <= everything or everything < _SMALL_SAMPLE * costs.LATENCY:
+        return best
+    time = best.time()
+    for other in _others(sizes, line, ranks, prices):
+        if other.is_sound() and (quicker := other.time()) * _LEAST_GAIN < time:
+            best, time = other, quicker
+    return best
+
+
+def _others(sizes: Sizes, line: MeshAxis, ranks: Places, prices: Prices) -> Iterator[Division]:
+    yield from (Division(Planner(sizes, line, prices, balance)) for balance in _BALANCES)
+    for count in () if line.cores else _group_counts(sizes, line.size):
+        yield of_groups(sizes, count, ranks, prices)
+
+
+def of_groups(sizes: Sizes, count: int, ranks: Places, prices: Prices) -> Division:
+    """A mesh of two axes. A group exchanges halos, so it lies on one host if it can."""
+    size, sharers = len(ranks.hosts), min(map(ranks.hosts.count, ranks.hosts))
+    place, members = (
+        sorted(range(size), key=ranks.hosts.__getitem__).index(ranks.rank),
+        size // count,
+    )
+    group, member = divmod(place, members)
+    between = Prices(prices.byte_cost, rows=prices.rows)
+    within = between._replace(byte_cost=0) if sharers % members == 0 else between
+    first = Planner(sizes, MeshAxis(count, group, member), between, _GOOD)
+    return Division(first, Planner(sizes, MeshAxis(members, member, group), within, _GOOD, first))
+
+
+def _group_counts(sizes: Sizes, size: int) -> set[int]:
+    """As many groups as the batch can keep busy, and as make the mesh a square."""
+    divisors = [count for count in range(2, size) if size % count == 0]
+    batch = max((sizes.known([rows]) or 1 for rows in sizes.analysis.batch), default=1)
+    busy = [count for count in divisors if _balance(batch, count) >= _GOOD]
+    square = [count for count in divisors if count * count <= size and size >= _SQUARE]
+    return {*busy[-1:], *square[-1:]}
+
+
+def _balance(rows: int, ranks: int) -> float:
+    return rows / (ranks * math.ceil(rows / ranks))
+
+
+def _sample(analysis: Analysis) -> tuple[int, int]:
+    """The work and the activations of one row, in the tensors whose rows are open."""
+    sizes, work, elements = Sizes(analysis, 1), 0, 0
+    for node, rule in analysis.rules.items():
+        shape = analysis.shape(node.outputs[0])
+        symbols = dims.symbols_of(dims.product(shape or ()))
+        if symbols and all(map(costs.is_rows, symbols)) and not rule.regroups:
+            work, elements = work + sizes.work(node), elements + sizes.of(node.outputs[0])
+    return work, elements
+
+
+class Doubt(NamedTuple):
+    """For which rows of the data a graph is worth planning again, once a run has shown them."""
+
+    always: bool = False
+    ranks: int = 0  # if these cannot share the rows well
+
+    def __bool__(self) -> bool:
+        return self.always or bool(self.ranks)
+
+    def matters(self, rows: int) -> bool:
+        return rows > 0 and (self.always or (self.ranks > 0 and _balance(rows, self.ranks) < _GOOD))
+
+
+def doubt(division: Division, prices: Prices) -> Doubt:
+    if prices.rows:
+        return Doubt()
+    is_large = _sample(division.analysis)[0] >= _SMALL_SAMPLE * costs.LATENCY
+    is_guess = division.sizes.rows is not None or division.weights.wants_rows()
+    return Doubt(is_guess, math.prod(axis.size for axis in division.mesh) * is_large)
