@@ -4,6 +4,7 @@
 # TensorFlow runs on, both are passed, and stored, in the low end of one machine word.
 
 ctypedef size_t Handle
+ctypedef void (*Reduction)(void*, void*, int*, void*) noexcept nogil
 
 cdef enum:
     MESSAGE_BYTES = 1 << 30  # MPI counts in ints
@@ -16,10 +17,10 @@ cdef struct Mpi:
     int (*Irecv)(void*, int, Handle, int, int, Handle, Handle*) noexcept nogil
     int (*Iprobe)(int, int, Handle, int*, void*) noexcept nogil
     int (*Test)(Handle*, int*, void*) noexcept nogil
+    int (*Op_create)(Reduction, int, Handle*) noexcept nogil
     void* in_place
     bint sums_in_place  # as cheaply as out of place
-    Handle sum
-    Handle[24] types  # by TensorFlow's type number
+    Handle[24] types, sums  # by TensorFlow's type number
 
 cdef struct Channel:  # the communicators of one sequence of collectives
     Handle everyone
@@ -31,6 +32,14 @@ cdef struct Requests:  # that are under way together
     int error  # the first
 
 cdef Mpi mpi
+
+
+cdef void add_uint8(void* x, void* out, int* n, void* datatype) noexcept nogil:
+    fold(out, x, n[0], UINT8, 1, True)
+
+
+cdef void add_uint16(void* x, void* out, int* n, void* datatype) noexcept nogil:
+    fold(out, x, n[0], UINT16, 1, True)
 
 
 cdef int bind_as_linked(void* library, str name, void* pointer) except -1:
@@ -47,14 +56,19 @@ cdef int bind_mpi(MPI) except -1:
     bind_as_linked(library, "MPI_Irecv", &mpi.Irecv)
     bind_as_linked(library, "MPI_Iprobe", &mpi.Iprobe)
     bind_as_linked(library, "MPI_Test", &mpi.Test)
-    mpi.in_place, mpi.sum = <void*><intptr_t>int(MPI.IN_PLACE), MPI.SUM.handle
+    bind_as_linked(library, "MPI_Op_create", &mpi.Op_create)
+    mpi.in_place = <void*><intptr_t>int(MPI.IN_PLACE)
     # In place, Open MPI chooses a binomial tree, whose root sends the data log(hosts) times.
     mpi.sums_in_place = MPI.get_vendor()[0] != "Open MPI"
     for scalar, datatype in {
         FLOAT32: MPI.FLOAT, FLOAT64: MPI.DOUBLE,
         UINT8: MPI.UINT8_T, UINT16: MPI.UINT16_T, UINT32: MPI.UINT32_T, UINT64: MPI.UINT64_T,
     }.items():
-        mpi.types[scalar] = datatype.handle
+        mpi.types[scalar], mpi.sums[scalar] = datatype.handle, MPI.SUM.handle
+    # Open MPI's vectorized sums of narrow integers saturate, where TensorFlow's wrap.
+    mpi.sums[<int>UINT8] = mpi.sums[<int>UINT16] = 0
+    if mpi.Op_create(add_uint8, 1, &mpi.sums[<int>UINT8]) or mpi.Op_create(add_uint16, 1, &mpi.sums[<int>UINT16]):
+        raise OSError("MPI_Op_create failed")
     return 0
 
 
@@ -88,7 +102,7 @@ cdef void post_allreduce(
     """Begin a sum over the hosts."""
     cdef Handle handle = 0
     cdef int error = mpi.Iallreduce(
-        mpi.in_place if x == out else <const void*>x, out, count, mpi.types[scalar], mpi.sum,
+        mpi.in_place if x == out else <void*>x, out, count, mpi.types[scalar], mpi.sums[scalar],
         channel.carriers, &handle,
     )
     add_request(requests, handle, error)

@@ -299,7 +299,7 @@ cdef void fill(Route* route, Move* move, char* y, const char* x) noexcept nogil:
     if kind.to_width != kind.from_width:
         to = grow(&mover.wide, PRIVATE, volume(&move.wanted) * kind.to_width)
     while <char*>transfer != end_of(&route.fills):
-        source = y if transfer.effect == ZERO else x
+        source = y if transfer.effect == ZERO else <char*>x
         if transfer.site == IN_STAGE:
             complete_messages()
             source = mover.stage.data + transfer.offset
