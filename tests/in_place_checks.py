@@ -22,6 +22,13 @@ def _moves(rank, size, length):
             "float64",
             0,
         ),
+        "a halo's gradient": (
+            [size, 0, 1, 0, 4 * rank - 1, 0, 4 * rank, -1, 4],
+            (2, 6),
+            "float32",
+            1,
+        ),
+        "a sum that leaves a replica out": ([size, 0, int(rank > 0), 0, 0, -1], (3,), "float32", 1),
         "a reduce-scatter": ([size, 0, 1, 0, 0, 0, rank, -1, 1], (3, size), "float16", 1),
         "a scalar's sum in a group": ([size, rank // 2, 1], (), "float32", 1),
         "a replica": ([size, 0, int(rank < 1), 0, 1, 4], (3,), "float32", 0),

@@ -29,12 +29,12 @@ cdef void staged(Task* task, void* stream) noexcept nogil:
     for i in range(task.count):
         mirror.pieces[i] = Piece(stage.data + at, pieces[i].size)
         at += round_up(pieces[i].size, LINE)
-        if pieces[i].size and action != AWAIT_PIECES and (action != MOVE_PIECE or i):
+        if pieces[i].size and action != AWAIT_PIECES and (action != MOVE_PIECE or i == task.count - 1):
             on_gpu(cuda.to_host(mirror.pieces[i].data, pieces[i].data, pieces[i].size, stream))
     on_gpu(cuda.synchronize(stream))
     on_host(&mirror)
-    for i in range(task.count):
-        if pieces[i].size and action != START_PIECES and is_written(task, i):
+    for i in range(1 if action == MOVE_PIECE else task.count):
+        if pieces[i].size and action != START_PIECES:
             on_gpu(cuda.to_device(pieces[i].data, mirror.pieces[i].data, pieces[i].size, stream))
     on_gpu(cuda.synchronize(stream))
     free(mirror.pieces)
@@ -102,7 +102,8 @@ cdef int64_t queue_bucket(Task* task, void* stream) noexcept nogil:
     return sent
 
 
-cdef void by_nccl(Task* task, void* stream) noexcept nogil:
+cdef bint by_nccl(Task* task, void* stream) noexcept nogil:
+    """False, on all ranks, if the task must be staged after all."""
     cdef int action = task.call.action, i
     cdef int64_t sent = 0
     enter(task.call.what)
@@ -124,7 +125,8 @@ cdef void by_nccl(Task* task, void* stream) noexcept nogil:
         queue.settled, queue.is_open = aborts.settled, True
     on_gpu(driver.EventRecord(queue.latest, stream))
     store_release(&queue.latest_at, now())
-    leave(sent)
+    leave(max(sent, 0))
+    return sent >= 0
 
 
 cdef void end_program(const char* what) noexcept nogil:
@@ -136,10 +138,8 @@ cdef void end_program(const char* what) noexcept nogil:
 
 
 cdef bint suits_nccl(Task* task) noexcept nogil:
-    """NCCL's messages only copy, and we have no kernel that could add what they bring."""
-    if task.call.action == MOVE_PIECE:
-        return not task.call.flag
-    return task.call.action == GATHER_PIECE or nccl.types[scalar_of(task.call.dtype)]
+    cdef bint only_copies = task.call.action == MOVE_PIECE or task.call.action == GATHER_PIECE
+    return nccl.is_used and (only_copies or nccl.types[scalar_of(task.call.dtype)])
 
 
 cdef void on_device(Task* task, void* stream) noexcept nogil:
@@ -150,9 +150,7 @@ cdef void on_device(Task* task, void* stream) noexcept nogil:
     elif nccl.is_used and task.numbers[0] <= 1:
         read_move(&move, task)
         copy_own_box(&move, task, stream)
-    elif nccl.is_used and suits_nccl(task):
-        by_nccl(task, stream)
-    else:
+    elif not (suits_nccl(task) and by_nccl(task, stream)):
         staged(task, stream)
     if is_stranded():
         halt(STRANDED, 0)

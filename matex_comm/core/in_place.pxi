@@ -30,7 +30,8 @@ cdef struct Piece:
 #   for a sum or a bucket, whether this rank is a replica, whose terms do not count;
 #   for a gather, the offset and the count of the elements that this rank has filled in;
 #   for a move, the rest of its `box`, the shape of x and, in the last place, x's number of axes.
-# A move's pieces are y, which comes as zeros, and x, which is only read.
+# A move's first piece is y, which comes as zeros, and its last is x, which is only read. On a GPU,
+# one that adds has more zeros between them, which the graph adds to y afterwards.
 cdef struct Task:
     Call call
     int64_t[MOST_NUMBERS] numbers
@@ -49,7 +50,7 @@ cdef inline bint is_idle(Task* task) noexcept nogil:
 
 
 cdef inline bint is_written(Task* task, int piece) noexcept nogil:
-    return not (task.call.action == MOVE_PIECE and piece)
+    return not (task.call.action == MOVE_PIECE and piece == task.count - 1)
 
 
 cdef inline bint has_no_terms(Task* task) noexcept nogil:
@@ -98,7 +99,7 @@ cdef void on_host(Task* task) noexcept nogil:
         gather_piece(task)
     elif call.action == MOVE_PIECE:
         read_move(&move, task)
-        move_boxes(&move, pieces[0].data, pieces[1].data, call.what)
+        move_boxes(&move, pieces[0].data, pieces[task.count - 1].data, call.what)
     elif call.action == START_PIECES:
         open_bucket(call.slot, task.count, call.dtype, 1)
         for i in range(task.count):

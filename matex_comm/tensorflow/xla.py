@@ -45,7 +45,8 @@ def has_gpu_op() -> bool:
 
 @functools.cache
 def _trials() -> _Found:
-    in_a_program = functools.partial(_try_collectives, programs.compile_whole)
+    compile_whole = functools.partial(programs.compile_whole, on_gpu=bool(devices.taken()))
+    in_a_program = functools.partial(_try_collectives, compile_whole)
     no_programs = on_any_rank(_register) or on_any_rank(in_a_program)
     gpus = world.current().allgather(devices.taken(), _WHAT)
     if not all(gpus) or len(set(gpus)) < len(gpus):  # NCCL refuses ranks that share a GPU

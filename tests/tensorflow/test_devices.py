@@ -115,12 +115,14 @@ def on_mock(tmp_path_factory):
         pytest.skip("this TensorFlow has no interface for custom calls")
     folder = tmp_path_factory.mktemp("mock_gpu")
     run([shutil.which("cc"), "-shared", "-fPIC", PROGRAMS / "mock_gpu.c", "-o", "gpu.so"], folder)
-    command = [*launcher(2), sys.executable, PROGRAMS / "mock_gpu.py", folder / "gpu.so"]
-    env = {"CUDA_VISIBLE_DEVICES": "", **PER_RANK}
-    stalls = {"hang": {"MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "20"}}
-    return lambda *fault: run(
-        [*command, *fault], folder, env | stalls.get("".join(fault), {}), check=not fault
-    )
+    program = [sys.executable, PROGRAMS / "mock_gpu.py", folder / "gpu.so"]
+
+    def launch(*words, ranks=2, check=True):
+        env = {"CUDA_VISIBLE_DEVICES": "", **PER_RANK}
+        env |= {"MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "30"} if "hang" in words else {}
+        return run([*launcher(ranks), *program, *words], folder, env, timeout=600, check=check)
+
+    return launch
 
 
 @pytest.fixture(scope="module")
@@ -141,8 +143,15 @@ FAULTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "says"), FAULTS.items(), ids=FAULTS)
 def test_a_fault_inside_a_program_ends_the_job(on_mock, fault, says):
-    result = on_mock(fault)
+    result = on_mock(fault, check=False)
     assert result.returncode and says in result.stderr
+
+
+@pytest.mark.slow
+def test_at_three_ranks_a_move_is_staged_only_if_the_others_terms_overlap(on_mock):
+    outcome = json.loads(on_mock("collectives", ranks=3).stdout)
+    # Two of the moves are such, in a program and in a graph.
+    assert outcome == {"transport": "NCCL", "notices": [], "failures": [[], []], "staged": 4}
 
 
 def test_without_xlas_interface_the_collectives_stay_outside(trained):
@@ -170,6 +179,7 @@ def test_with_nccl_nothing_is_copied_to_the_host(trained, case):
     assert (trained["own"]["transport"], trained["own"]["notices"]) == ("NCCL", [])
     calls, ops = trained[case]["calls"], trained[case]["ops"]
     assert calls["ncclAllReduce"] and "cuMemcpyDtoHAsync" not in calls
+    assert trained[case]["staged moves"] == 0
     assert not {"MatexStart", "MatexWait"} & {*ops}
 
 

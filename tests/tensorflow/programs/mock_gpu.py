@@ -1,6 +1,6 @@
 """Trains on a mock of a GPU, by each way that collectives can take.
 
-Usage: mock_gpu.py LIBRARY [FAULT]
+Usage: mock_gpu.py LIBRARY [FAULT | collectives]
 """
 
 import ctypes
@@ -26,6 +26,7 @@ from matex_comm.tensorflow.partition.emission import gpu_ops, programs
 PATH, RANK = sys.argv[1], world.current().rank
 library = ctypes.CDLL(PATH)
 gpu = mock_nccl.Mock(library)
+COMPILE = functools.partial(programs.compile_whole, on_gpu=True)
 
 
 def set_up():
@@ -72,6 +73,7 @@ def run(compiled=True, rewrite=None):
         "pinned": ctypes.c_long.in_dll(library, "pinned").value,
         "ops": sorted({node.op for graph in graphs for node in graph.walk()}),
         "failures": rewrite and in_place_checks.failures(rewrite),
+        "staged moves": gpu.calls["cuMemcpyDtoHAsync"],
     }
 
 
@@ -105,23 +107,30 @@ def fail(fault):
     if fault == "midway" and RANK:  # its program stops before the end
         programs._custom_call = lambda b, t, task: call(b, t, task) if task.pieces else [t]
     if fault == "full":  # the mock has 4 MiB to spare
-        in_place_checks.failures(programs.compile_whole, length=1 << 20)
+        in_place_checks.failures(COMPILE, length=1 << 20)
     step_with_sums(1)
     if fault == "midway":
         _core.settle(True)
     time.sleep(60)
 
 
+if sys.argv[-1] == "collectives":
+    set_up()
+    outcome = connect()
+    gpu.calls.clear()
+    outcome["failures"] = [in_place_checks.failures(f) for f in (COMPILE, gpu_ops.keep_on_gpu)]
+    outcome["staged"] = gpu.calls["cuMemcpyDtoHAsync"]
+    sys.exit(None if RANK else print(json.dumps(outcome)))
 if len(sys.argv) > 2:
     set_up()
     sys.exit(fail(sys.argv[2]))
 with matex_comm.alone():
     serial = train()
 set_up()
-outcomes = {"own": connect() | run(rewrite=programs.compile_whole)}
+outcomes = {"own": connect() | run(rewrite=COMPILE)}
 outcomes["exchanges"] = [exchanges_in(step_with_sums(count)) for count in (1, 6)]
 outcomes["not compiled"] = run(False, gpu_ops.keep_on_gpu)
-outcomes["shared"] = connect(bus=0) | run(rewrite=programs.compile_whole)
+outcomes["shared"] = connect(bus=0) | run(rewrite=COMPILE)
 outcomes["missing"] = connect(path="no such library")
 outcomes["connection"] = connect(fault="connection") | run()
 with mock.patch.object(nccl, "_PATIENCE_SECONDS", 0):

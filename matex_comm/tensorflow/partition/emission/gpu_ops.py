@@ -33,7 +33,7 @@ def _rewrite(graph: Graph) -> None:
     """NCCL matches collectives by their order, so buckets join the one chain of all the others."""
     nodes, graph.nodes = graph.nodes, []
     b, changes, last = Builder(graph), dict[Value, Value](), list[Node]()
-    collectives, moved = in_place.Collectives(b), dict[Node, Node]()
+    collectives, moved = in_place.Collectives(b, on_gpu=True), dict[Node, Node]()
     for node in nodes:
         node.inputs = [changes.get(value, value) for value in node.inputs]
         node.control = [moved.get(source, source) for source in node.control]

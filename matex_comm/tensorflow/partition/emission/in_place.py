@@ -33,8 +33,8 @@ def end(b: Builder) -> Task:
 class Collectives:
     """Those of one graph, in their order."""
 
-    def __init__(self, b: Builder) -> None:
-        self._b = b
+    def __init__(self, b: Builder, on_gpu: bool) -> None:
+        self._b, self._on_gpu = b, on_gpu
         self.started: dict[int, Task] = {}  # the buckets that are under way, by slot
         self._latest: Task | None = None
         self._shapes: list[Value] = []  # of the latest op's outputs
@@ -50,7 +50,8 @@ class Collectives:
         pieces = [b("Reshape", x, b.constant([-1])) for x in xs]
         if node.op == "MatexMove":
             numbers, y = self._move(given, xs[0].dtype)
-            return Task(call, _as_lengths(b, numbers), _core.MOVE_NUMBERS, [y, *pieces], 1)
+            ys = [y] * (2 if self._on_gpu and node.attr("flag") else 1)
+            return Task(call, _as_lengths(b, numbers), _core.MOVE_NUMBERS, ys + pieces, len(ys))
         if node.op == "MatexGather":
             listed, pieces = self._gather(given, *pieces)
         elif node.op == "MatexStart":  # its scale is 1, 0 on a replica, or negative to do nothing
@@ -67,6 +68,8 @@ class Collectives:
         """What takes the place of the op's outputs, given the pieces that its task has written."""
         if node.op == "MatexStart" and self._latest:
             self.started[node.attr("number")] = self._latest._replace(pieces=written)
+        if node.op == "MatexMove" and node.attr("flag") and self._on_gpu:
+            written = [self._b("AddV2", *written[:2])]
         shaped = zip(node.outputs, written, self._shapes)
         return {old: self._b("Reshape", new, shape) for old, new, shape in shaped}
 

@@ -50,11 +50,11 @@ def can_compile(source: Graph, graph: Graph) -> bool:
     return fits and not draws and not any(map(has_ours, conditions))
 
 
-def compile_whole(graph: Graph, overlaps: bool = False) -> None:
-    """The graph gains a last output, for MatexCount. With `overlaps`, XLA may not put a bucket's
-    start off until backprop has ended."""
+def compile_whole(graph: Graph, on_gpu: bool = False) -> None:
+    """The graph gains a last output, for MatexCount. On a GPU, XLA may not put a bucket's start
+    off until backprop has ended."""
     communicates = any(is_ours(node) and node.op != _COUNT for node in graph.walk())
-    tally = _thread(graph, Builder(graph).constant([0, 0], tf.float64), overlaps)
+    tally = _thread(graph, Builder(graph).constant([0, 0], tf.float64), on_gpu)
     if communicates:
         [tally] = _custom_call(Builder(graph), tally, in_place.end(Builder(graph)))
     graph.outputs.append(tally)
@@ -74,12 +74,12 @@ def call(caller: Graph, node: Node, program: Graph) -> None:
         b.node(_COUNT, b.order_token(), node.outputs[-1])
 
 
-def _thread(graph: Graph, tally: Value, overlaps: bool) -> Value:
+def _thread(graph: Graph, tally: Value, on_gpu: bool) -> Value:
     read = {value.node for node in graph.nodes if not is_ours(node) for value in node.inputs}
     tokens = set(filter(ir.is_order_token, graph.nodes)) - read
     nodes, graph.nodes = graph.nodes, []
     b, changes = Builder(graph), dict[Value, Value]()
-    collectives = in_place.Collectives(b)
+    collectives = in_place.Collectives(b, on_gpu)
     for node in nodes:
         node.inputs = [changes.get(value, value) for value in node.inputs]
         node.control = [
@@ -91,11 +91,11 @@ def _thread(graph: Graph, tally: Value, overlaps: bool) -> Value:
             tally, *written = _custom_call(b, tally, collectives.task(node))
             changes.update(collectives.results(node, written))
         elif node not in tokens:
-            if overlaps and collectives.started and node.op in HEAVY:
+            if on_gpu and collectives.started and node.op in HEAVY:
                 tally = _hold_back(b, node, tally)
             b.add(node)
             if any(map(has_ours, node.bodies)):
-                tally = _pass_through(node, tally, overlaps)
+                tally = _pass_through(node, tally, on_gpu)
     graph.substitute(changes)
     return tally
 
@@ -109,13 +109,13 @@ def _hold_back(b: Builder, node: Node, tally: Value) -> Value:
     return tally
 
 
-def _pass_through(node: Node, tally: Value, overlaps: bool) -> Value:
+def _pass_through(node: Node, tally: Value, on_gpu: bool) -> Value:
     """Give a loop or a branch one more input and output."""
     loops = node.op.endswith("While")
     for body in node.bodies:
         body.args.append(ir.argument("matex_tally", tf.float64))
         if not (loops and body is node.bodies[0]):
-            last = _thread(body, body.args[-1].outputs[0], overlaps)
+            last = _thread(body, body.args[-1].outputs[0], on_gpu)
             body.outputs.append(last)
     node.inputs.append(tally)
     node.outputs.append(Value(node, len(node.outputs), tf.float64))
