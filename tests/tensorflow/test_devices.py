@@ -119,7 +119,6 @@ def on_mock(tmp_path_factory):
 
     def launch(*words, ranks=2, check=True):
         env = {"CUDA_VISIBLE_DEVICES": "", **PER_RANK}
-        env |= {"MATEX_STALL_WARN": "0", "MATEX_STALL_ABORT": "30"} if "hang" in words else {}
         return run([*launcher(ranks), *program, *words], folder, env, timeout=600, check=check)
 
     return launch

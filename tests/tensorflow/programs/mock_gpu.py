@@ -4,6 +4,7 @@ Usage: mock_gpu.py LIBRARY [FAULT | collectives]
 """
 
 import ctypes
+import dataclasses
 import functools
 import json
 import re
@@ -19,7 +20,7 @@ from harness import data, keras, layers, plans
 
 import matex_comm
 from matex_comm import _core
-from matex_comm.runtime import log, world
+from matex_comm.runtime import log, settings, world
 from matex_comm.tensorflow import devices, nccl, private, xla
 from matex_comm.tensorflow.partition.emission import gpu_ops, programs
 
@@ -111,7 +112,10 @@ def fail(fault):
     step_with_sums(1)
     if fault == "midway":
         _core.settle(True)
-    time.sleep(60)
+    if fault == "hang":
+        impatient = dataclasses.replace(settings.current(), stall_warn=0, stall_abort=2)
+        settings.current = lambda: impatient
+    time.sleep(120)
 
 
 if sys.argv[-1] == "collectives":
