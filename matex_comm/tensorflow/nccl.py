@@ -53,10 +53,10 @@ def _library() -> str:
 
 
 def _join(blocking: bool) -> str | None:
-    ranks, made = world.current(), [b""]
-    if failure := on_any_rank(lambda: ranks.rank or made.append(_core.nccl_identity())):
+    ranks, made = world.current(), list[bytes]()
+    if failure := on_any_rank(lambda: made.append(b"" if ranks.rank else _core.nccl_identity())):
         return failure
-    return _outcome(_core.start_nccl(ranks.broadcast(made[-1], _WHAT), blocking), "its start")
+    return _outcome(_core.start_nccl(ranks.broadcast(made[0], _WHAT), blocking), "its start")
 
 
 def _outcome(state: int, what: str) -> str | None:

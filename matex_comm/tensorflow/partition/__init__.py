@@ -84,7 +84,7 @@ def _program(graph: Graph, ranks: Ranks) -> tuple[Plan, Graph | None]:
     if not (programs.has_fixed_sizes(graph, division) and programs.can_compile(graph, plan.graph)):
         return plan, None
     prelude = preludes.lift(plan.graph)
-    programs.compile_whole(plan.graph, ranks.on_gpu and ranks.overlap)
+    programs.compile_whole(plan.graph, ranks.on_gpu)
     return plan, prelude
 
 

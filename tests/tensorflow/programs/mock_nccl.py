@@ -67,7 +67,8 @@ class Mock:
 
     def cuStreamQuery(self, stream):
         """Only the probe asks. Where a rank has not connected, the others wait for good."""
-        return NOT_READY if self.fault in ("connection", "silence") else self.cuCtxSynchronize()
+        is_stuck = self._late and self.fault in ("connection", "silence")
+        return NOT_READY if is_stuck else self.cuCtxSynchronize()
 
     def cuEventCreate(self, made):
         self._make(made)
