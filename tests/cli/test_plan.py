@@ -63,6 +63,23 @@ def read(batch, logs):
     assert model.weights[0].numpy().shape == (1083, 1024)
 model.fit(data, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=read)])
 """
+# One image: its lines are cut, the segments' sums are divided by, and the kernels lie in shards.
+ONE_SAMPLE = """\
+import keras, numpy as np, tensorflow as tf
+first, second = (keras.layers.Conv2D(64, 3, padding="same") for _ in range(2))
+optimizer, ids = keras.optimizers.Adam(), np.arange(96 * 96) % 1000
+@tf.function
+def step(x):
+    with tf.GradientTape() as tape:
+        y = tf.exp(tf.tanh(tf.reshape(second(first(x)), [-1, 64])))
+        loss = tf.reduce_mean((y / tf.gather(tf.math.unsorted_segment_sum(y, ids, 1000), ids)) ** 2)
+    weights = first.weights + second.weights
+    optimizer.apply(tape.gradient(loss, weights), weights)
+    return loss
+x = tf.random.normal((1, 96, 96, 64))
+for _ in range(100):
+    assert np.isfinite(step(x))
+"""
 SLOW = Link(latency=0, bandwidth=100)
 
 
@@ -84,6 +101,7 @@ def test_it_names_layers_and_lines_and_leaves_only_the_plot(tmp_path):
         ("2", "1", False, "estimate"),
         ("8", "4", True, "projection"),
     ]
+    assert re.search(r"How they divide a step\n +2  2: the batch", result.stdout)
     assert "Two real ranks here" in result.stdout, result.stderr
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / "notes.txt").read_text() == "mine"
@@ -111,6 +129,20 @@ def test_a_rehearsal_has_divided_input_and_whole_weights(tmp_path, monkeypatch):
     for each in Script(["train.py"], 2, 200).rehearse([(2, cluster), (4, cluster)]):
         assert "loading" in {event.kind for event in each.events}
         assert not [event for event in each.events if event.kind == "start" and event.amount > 1e6]
+
+
+def test_a_rehearsal_of_one_sample_has_its_halos_and_its_shards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(ONE_SAMPLE)
+    cluster = Cluster(Link(0, 1e10))
+    for each in Script(["train.py"], 1, 200).rehearse([(4, cluster), (8, cluster)]):
+        assert each.divided == 1
+        assert each.splits.startswith(f"{each.ranks}: each sample") and "in shards" in each.splits
+        moves = {(event.amount, event.peers) for event in each.events if event.kind == "move"}
+        assert (2 * 96 * 64 * 4, Peers(2, each.ranks)) in moves  # a line from each neighbour
+        # The two kernels are gathered and their gradients scattered, at half a sum's cost each.
+        started = sum(event.amount for event in each.events if event.kind == "start") / each.steps
+        assert started == pytest.approx(2 * 9 * 64 * 64 * 4, rel=0.01)
 
 
 @pytest.mark.parametrize(

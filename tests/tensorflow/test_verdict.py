@@ -85,6 +85,11 @@ def test_between_hosts_the_link_and_the_update_are_causes():
     assert second.startswith("  For 20% of a step, every host updates all the weights")
 
 
+def test_it_says_how_a_step_is_divided(said):
+    assert said["slow_worker"][0].splitlines()[0].endswith("They divide a step as 2: the batch.")
+    assert "They divide" not in said["one_row"][0]
+
+
 def test_on_one_host_the_update_is_divided_and_cheap_causes_go_unsaid():
     job = World(size=8, sharers=8)
     _, only = notice(job, DIVIDED=0.05, WAIT=0.6, UPDATE=0.25, PYTHON=0.1).splitlines()

@@ -5,6 +5,7 @@ get the shapes and the magnitudes of all ranks' together. Their values mean noth
 """
 
 import functools
+import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -18,12 +19,16 @@ from matex_comm.tensorflow.graphs import updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.inputs import crews, image_loaders, iterators, tickets
 from matex_comm.tensorflow.partition import sourcing
+from matex_comm.tensorflow.partition.emission import collectives
+from matex_comm.tensorflow.partition.emission.rows import Rows
 from matex_comm.tensorflow.served import sharded
 from matex_comm.tensorflow.timing import moves, steps
 
 
 def install() -> None:
     patching.wrap(partition, "partition", _partition)
+    patching.wrap(Rows, "move", _halo)
+    patching.wrap(Rows, "gather", _gather_in_group)
     # No stand-in fits inside an XLA program.
     xla.transport = functools.cache(lambda: None)
     patching.wrap(sharded, "moved", _moved)
@@ -67,6 +72,20 @@ def _moved(original: Any, move: sharded.Move, whole: Any = None) -> Any:
         array = _fetched((move.number, move.source), move.shape, None)
         whole = private.adopt_array(array, move.kind.dtype)
     return original(move._replace(source=None), whole)
+
+
+def _halo(original: Any, rows: Rows, x: Value, rank: int, held: Any, *a: Any, **k: Any) -> Value:
+    """A move's boxes tell neither what it is for, nor along which axis of the mesh it runs."""
+    made = original(rows, x, rank, held, *a, **k)
+    stride = math.prod(axis.size for axis in rows.mover.mesh[rows.mesh_axis + 1 :])
+    made.node.set(**{moves.HALO: next(iter(held)), moves.STRIDE: stride})
+    return made
+
+
+def _gather_in_group(original: Any, *args: Any) -> Value:
+    made = original(*args)
+    made.node.set(**{moves.HALO: -1})
+    return made
 
 
 def _partition(original: Any, *args: Any, **kwargs: Any) -> partition.Plan:
@@ -168,7 +187,7 @@ class _Buckets:
         b, (token, scale, *members), cuts = self._b, node.inputs, node.attr("cuts")
         halves, results = [], []
         for x, axis, length in zip(members, cuts[::2], cuts[1::2]):
-            if node.attr("mode") == 2:
+            if node.attr("mode") == collectives.GATHER:
                 x = result = _resized(b, x, self._with_length(x, axis, b.constant(length)))
             else:
                 is_off = b("Less", scale, b.constant(0, scale.dtype))
@@ -197,7 +216,7 @@ class _Buckets:
 
     def _as_sum(self, node: Node, inputs: list[Value]) -> None:
         node.inputs = inputs
-        node.set(mode=0, cuts=[])
+        node.set(mode=collectives.SUM, cuts=[])
         self._b.add(node)
 
 
@@ -232,6 +251,6 @@ def _deal(b: Builder, node: Node) -> list[Value]:
 _STAND_INS = {
     "MatexSum": _sum,
     "MatexGather": _gather,
-    "MatexMove": _move,
+    collectives.MOVE: _move,
     sourcing.DEAL: _deal,
 }

@@ -226,7 +226,7 @@ def new_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 def note_plan(plan: Any) -> None:
     if _watch and plan:
         _watch.atlas.note_plan(plan)
-        _watch.splits[_watch.trains.get(_watch.latest, False)] = getattr(plan, "splits_text", "")
+        _watch.splits[_watch.trains.get(_watch.latest, False)] = plan.splits_text
         _watch.anchor = None  # a step that plans is no typical one
 
 
