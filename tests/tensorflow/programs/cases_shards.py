@@ -334,6 +334,28 @@ def a_variable_is_cut_along_any_axis_and_anew_along_another():
     return results
 
 
+@case(divided=0.6, rtol=1e-3)
+def two_functions_cut_one_variable_along_different_axes():
+    kernel = tf.Variable(data(66, 16_001) / 20)
+
+    def trainer_of(rows):
+        x = data(rows, 66)
+
+        @tf.function
+        def step():
+            loss = tf.reduce_mean(tf.tanh(x @ kernel) ** 2)
+            kernel.assign_sub(500 * tf.gradients(loss, kernel)[0])
+            return loss
+
+        return step
+
+    few, many = trainer_of(24), trainer_of(600)
+    losses, moves = moves_of([few, many, many, few])
+    assert moves == [(None, 1), (1, 0), (0, 1)] or world.current().size == 1, moves
+    assert_held([kernel], wholes=0, shards=1)
+    return losses, kernel
+
+
 @case(divided=0.6, rtol=2e-2)
 def mixed_precision_on_shards():
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
