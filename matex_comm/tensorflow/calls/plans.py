@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from matex_comm.runtime import log, settings, world
-from matex_comm.tensorflow import partition, xla
+from matex_comm.tensorflow import partition, private, xla
 from matex_comm.tensorflow.graphs import writing
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition.flow import LATER
@@ -44,6 +44,7 @@ def agreed(
         on_one_host=job.sharers == job.size,
         rows=rows,
         sources=sources,
+        on_eigen=not (on_gpu or private.uses_onednn()),
         hosts=job.hosts,
         cores=job.cores if len(job.cores) == job.size and not on_gpu else (),
     )

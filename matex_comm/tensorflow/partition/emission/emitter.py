@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from matex_comm.tensorflow.graphs import ir, numbers, rounding, updates
+from matex_comm.tensorflow.graphs import ir, numbers, reading, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims, sourcing
 from matex_comm.tensorflow.partition.dims import Scope, Symbol
@@ -208,7 +208,8 @@ class Emitter:
         for k, step in cuts:
             assert step.span
             rows.append(Rows(step.label, k, step.span, self._mover, node.name))
-        site = Site(self._b, node, inputs, list(rows), self._memo)
+        on_eigen = self._job.on_eigen and reading.COMPILE not in node.attrs
+        site = Site(self._b, node, inputs, list(rows), self._memo, on_eigen)
         is_partial = any(isinstance(step.gives[0], Partial) for _, step in cuts)
         if is_partial and node.outputs[0].dtype == tf.float16:
             site = _in_float32(site)

@@ -57,7 +57,7 @@ class Planner:
         self.nesting = Nesting(self.analysis, self.placements, self._forward)
         self.weights = Weights(self._cuts, self.costs, prices, self.placements)
         self._taken: dict[Value, dict[Placement, None]] = defaultdict(dict)  # by earlier readers
-        self._usual: dict[object, Split] = {}  # by shape: how the latest such tensor was split
+        self._usual: dict[object, Split] = {}  # see `_as_usual`
         while True:  # a container or a variable is cut once, by its first cut value
             before = len(self.nesting.items), len(self.weights.shards)
             self._taken.clear()
@@ -112,7 +112,8 @@ class Planner:
             self.placements.update(zip(node.outputs, step.gives))
             for value, given in zip(node.outputs, step.gives):
                 if isinstance(given, Split) and not given.span.of_weights:
-                    self._usual[self.analysis.shape(value)] = given
+                    shape = self.analysis.shape(value)
+                    self._usual[shape] = self._usual[shape[: given.axis + 1]] = given
             for value, want in zip(node.inputs, step.wants if step.span else ()):
                 self._taken[value][want or WHOLE] = None
         elif self.steps.pop(node, None):
@@ -169,19 +170,19 @@ class Planner:
             split, is_large = self.placements[value], self._sizes.of(value) >= costs.LARGE
             if not takes_data:
                 split = self.weights.as_lying(value, scope)
-                if (
-                    isinstance(split, Partial)
-                    and is_large
-                    and not self._sizes.is_like_weights(value)
-                ):
-                    usual = self._usual.get(self.analysis.shape(value), WHOLE)
-                    split = (
-                        usual if cuts.crosses(usual, [scope], self.analysis.shape(value)) else split
-                    )
+                if isinstance(split, Partial) and is_large:
+                    split = self._as_usual(value, scope) or split
             if isinstance(split, Split) and not split.span.of_weights:
                 yield place, split
             elif isinstance(split, Split) and not takes_data:
                 yield from [(place, split)] * (is_large or self._sizes.is_like_weights(value))
+
+    def _as_usual(self, value: Value, scope: Scope) -> Split | None:
+        """How the latest activation with this shape, or with these first lengths, was split."""
+        shape = self.analysis.shape(value)
+        found = (self._usual.get(shape[:count]) for count in range(len(shape), 0, -1))
+        usable = (split for split in found if split and cuts.crosses(split, [scope], shape))
+        return None if self._sizes.is_like_weights(value) else next(usable, None)
 
     def _is_worth_following(self, node: Node, step: Step, size: int) -> bool:
         """Not if more must then travel than its largest split input."""
