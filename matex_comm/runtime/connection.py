@@ -185,7 +185,7 @@ def connect(launch: Launch, per_rank: bool = True) -> Connection:
     )
     latency, per_mebibyte = everyone.bcast(_time_link(mpi, everyone)) if groups > 1 else (0, 0)
     ranks.byte_seconds = max(per_mebibyte - latency, 0) / (1 << 20)
-    ranks.cores = everyone.allgather(share.used)
+    ranks.cores, ranks.crowded = everyone.allgather(share.used), share.crowded
     ranks.threads, ranks.sharers = max(ranks.cores), layout["carriers"]
     ranks.serial_cores = everyone.bcast(share.serial)
     if chosen.fusion_bytes is not None:

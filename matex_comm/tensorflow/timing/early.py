@@ -4,6 +4,7 @@ It decides alone, so that no rank can fall out of step over it, and then stops w
 """
 
 import functools
+import time
 import timeit
 import traceback
 from collections import deque
@@ -44,12 +45,16 @@ def _peak(threads: int) -> float:
 
 def _judge(job: world.World) -> steps.Watcher[None]:
     yield
-    counts: deque[dict[str, int]] = deque(maxlen=1)
+    counts: deque[dict[str, float]] = deque(maxlen=1)
+
+    def now() -> dict[str, float]:
+        return {**_core.statistics(), "cpu": time.process_time()}
 
     def since(name: str) -> float:
-        return _core.statistics()[name] - counts[0][name]
+        return now()[name] - counts[0][name]
 
     def rate(seconds: float) -> float:
+        seconds = min(seconds, since("cpu")) if job.crowded else seconds  # others had the core
         return since("divided_arithmetic") / job.size / seconds / _peak(job.threads)
 
     def is_enough(moments: list[float]) -> bool:
@@ -61,7 +66,7 @@ def _judge(job: world.World) -> steps.Watcher[None]:
         # Where gradients are summed, the ranks compare their waits now and then.
         return not since("rounds") or bool(waits.shares(moments[0])) or lasted > _LONGEST_WATCH
 
-    moments = yield from steps.window(is_enough, lambda: counts.append(_core.statistics()))
+    moments = yield from steps.window(is_enough, lambda: counts.append(now()))
     seconds, shares, line = (
         moments[-1] - moments[0],
         waits.shares(moments[0]),

@@ -105,6 +105,8 @@ class Round:
 
     def wait(self, bucket: scheduler.Bucket, after: list[Node]) -> list[Value]:
         lanes, parts = self._lanes, [self._parts[key] for key in bucket.keys]
+        if self.mode != SUM:  # the wait needs only their type, so a whole gradient can be freed
+            parts = [lanes.b.constant([], part.dtype) for part in parts]
         attrs = {**self._attrs(bucket), "flag": int(self._ends_round)}
         what = "the shards of {} weights" if self.mode == GATHER else "the sum of {} gradients"
         node = lanes.b.node(

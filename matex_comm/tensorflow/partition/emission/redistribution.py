@@ -113,9 +113,11 @@ class Redistributor:
             return b("SelectV2", is_first, x, b.constant(-0.0, x.dtype))
         if cuts.coincide(source, target, self.mesh[k]):
             return x
-        is_over_all = target is WHOLE and len(have) == 1
-        if is_over_all and isinstance(source, Split) and (source.axis, source.outer) == (0, 1):
-            return self.lanes.gather(self.share(k, source.span), x, what)
+        is_gather = target is WHOLE and len(have) == 1
+        if is_gather and isinstance(source, Split) and _is_in_blocks(source, shape):
+            order = [{0: source.axis, source.axis: 0}.get(a, a) for a in range(len(shape))]
+            swap = functools.partial(_transposed, b, order)
+            return swap(self.lanes.gather(self.share(k, source.span), swap(x), what))
         static = self.local_sizes(shape, have)
         lengths = b("Shape", x) if static is None else b.constant(list(static))
         view = _View(b, x, lengths, len(shape))
@@ -149,6 +151,15 @@ class Redistributor:
         return do(
             "Maximum", do("Mul", runs, functools.reduce(lambda x, y: do("Maximum", x, y), flags)), 1
         )
+
+
+def _is_in_blocks(split: Split, shape: Shape) -> bool:
+    """Whether its rows come first at little cost. A plain gather crosses once to each host."""
+    return split.outer == 1 and split.axis < max(len(shape) - 1, 1)
+
+
+def _transposed(b: Builder, order: list[int], x: Value) -> Value:
+    return x if order == sorted(order) else b("Transpose", x, b.constant(order))
 
 
 def _urgency(source: Placement, target: Placement) -> int:
