@@ -67,12 +67,18 @@ def _restate(b: Builder, node: Node, readers: lowering.Readers) -> dict[Value, V
         node.op, node.inputs, node.attrs = _INTO_ELEMENTS[node.op], [handle, dense], {}
         node.set(dtype=values.dtype)
     elif values.traced_shape() != ():  # equal terms have one sum in any order
-        # The first mention of each row gets the row's sum, and the others add exact zeros.
-        count, zero, one = b("Size", indices), b.constant(0), b.constant(1)
-        places = b("Reshape", b("Range", zero, count, one), b("Shape", indices))
-        firsts = b(
-            "GatherV2", b("UnsortedSegmentMin", places, indices, b.item(shape, 0)), indices, zero
-        )
-        sums = b("UnsortedSegmentSum", values, firsts, count)
-        node.inputs[2] = b("Reshape", sums, b("Shape", values, out_type=tf.int64))
+        node.inputs[2] = at_first_mentions(b, values, indices, b.item(shape, 0))
     return {}
+
+
+def at_first_mentions(b: Builder, values: Value, ids: Value, rows: Value) -> Value:
+    """The first mention of each of so many rows gets the row's sum, and the others exact zeros. So
+    a table of these has one sum in any order."""
+    count, zero, one = b("Size", ids), b.constant(0), b.constant(1)
+    places = b("Reshape", b("Range", zero, count, one), b("Shape", ids))
+    last = b("Sub", b.cast(rows, ids.dtype), b.constant(1, ids.dtype))
+    within = b("Minimum", b("Maximum", ids, b.constant(0, ids.dtype)), last)
+    firsts = b("GatherV2", b("UnsortedSegmentMin", places, ids, rows), within, zero)
+    firsts = b("SelectV2", b("Equal", within, ids), firsts, places)  # a bad id keeps its own term
+    sums = b("UnsortedSegmentSum", values, firsts, count)
+    return b("Reshape", sums, b("Shape", values, out_type=tf.int64))

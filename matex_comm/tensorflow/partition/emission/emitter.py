@@ -150,6 +150,10 @@ class Emitter:
         if steps and node.op in MEASURES and node.op != "Rank":
             outputs = [self._measure(node, *pair) for pair in zip(node.inputs, inputs)]
             return outputs, [value.node for value in outputs]
+        is_unsteady = self._job.on_gpu and not steps and node not in self._analysis.held
+        if is_unsteady and self._fills_a_table(node):
+            terms = rounding.at_first_mentions(self._b, *inputs)
+            [inputs[0]], is_unsteady = self._rank_0s(node, [terms], node.inputs[:1]), False
         if node.op == sourcing.SHARE:
             outputs, ends = self._receive(node, inputs[1:])
         elif sourcing.is_own(node) and self._job.rank:
@@ -181,8 +185,8 @@ class Emitter:
                 rounding.keep_order_within(node)
             made = self._b.copy(node, inputs)
             outputs, ends = made.outputs, [made]
-        if self._job.on_gpu and not steps and node not in self._analysis.held:
-            outputs = self._rank_0s(node, outputs)
+        if is_unsteady:
+            outputs = self._rank_0s(node, outputs, node.outputs)
         control = [end for source in node.control for end in self._ends[source]]
         if node.op in HEAVY and node not in self._analysis.held:
             control += self._lanes.starts  # or TensorFlow may leave every start till the end
@@ -243,13 +247,19 @@ class Emitter:
         rows = self._division.sizes.likely([cut.outer, cut.span.total])
         return taps.suiting(node, rows / math.prod(axis.size for axis in self._division.mesh))
 
-    def _rank_0s(self, node: Node, outputs: list[Value]) -> list[Value]:
+    def _fills_a_table(self, node: Node) -> bool:
+        """As for an embedding's gradient, whose terms are far less to send than their sums."""
+        is_a_sum = node.op == "UnsortedSegmentSum" and node.outputs[0].dtype.is_floating
+        size = self._division.sizes.of
+        return is_a_sum and size(node.outputs[0]) > size(node.inputs[0])
+
+    def _rank_0s(self, node: Node, outputs: list[Value], like: list[Value]) -> list[Value]:
         """A GPU's rounding of these follows its atomics, or the kernel that it has timed best."""
         if node.op not in HEAVY | rounding.UNSTEADY or not outputs[0].dtype.is_floating:
             return outputs
         everyone = tuple(Partial(Span(axis.size, Scope())) for axis in self._division.mesh)
         parts = [self._b("ZerosLike", value) if self._job.rank else value for value in outputs]
-        self._job.sent += node.outputs
+        self._job.sent += like
         return self._lanes.sum(self._mover.summation(everyone), parts, node.name)
 
     def _localize(self, source: Value, whole: Value, layout: Layout, rank: int) -> Value:
