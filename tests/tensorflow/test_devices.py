@@ -163,6 +163,16 @@ def test_an_embeddings_gradient_is_summed_once_for_all_ranks(trained):
     assert "UnsortedSegmentMin" in trained["own"]["ops"]
 
 
+def test_a_table_is_filled_from_the_sums_at_its_rows_first_mentions(trained):
+    error, is_restated = trained["table"]
+    assert error < 1e-5 and is_restated
+
+
+def test_cudnns_ops_give_the_serial_values_from_a_ranks_rows(trained):
+    error, rows = trained["cudnn"]
+    assert error < 1e-3 and rows == [4]
+
+
 @pytest.mark.parametrize("case", ["own", "not compiled", "shared", "connection", "old"])
 def test_every_way_gives_the_serial_weights(trained, case):
     assert trained[case]["error"] < 1e-5 and trained[case]["identical"]

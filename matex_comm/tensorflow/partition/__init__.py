@@ -8,12 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matex_comm.tensorflow.graphs import ir, lowering, products, reading, rounding, updates
+from matex_comm.tensorflow.graphs import cudnn, ir, lowering, products, reading, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Graph, Node
 from matex_comm.tensorflow.partition import agreement, sourcing
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
-from matex_comm.tensorflow.partition.emission import gpu_ops, preludes, programs
+from matex_comm.tensorflow.partition.emission import batches, gpu_ops, preludes, programs
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
 from matex_comm.tensorflow.partition.emission.traffic import Job
 from matex_comm.tensorflow.partition.planning import meshes, variables, weights
@@ -49,6 +49,7 @@ class Plan(NamedTuple):
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
     """This uses the graph up."""
     may_shard = bool(graph.template and ranks.sources) and not ranks.on_gpu
+    cudnn.hide_reserves(graph)
     lowering.lower(graph)
     products.restate(graph, ranks.size)
     if ranks.on_gpu:
@@ -70,6 +71,9 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
             programs.call(caller, node, program.graph)
             if prelude:
                 preludes.insert(caller, node, prelude)
+    cudnn.restore_reserves(plan.graph)
+    if ranks.on_gpu:
+        batches.keep_on_host(plan.graph)
     if ranks.has_gpu_op and graph.template:  # a TF 1 session may hide the GPU
         gpu_ops.keep_on_gpu(plan.graph)
     return plan._replace(

@@ -13,6 +13,7 @@ import time
 from unittest import mock
 
 import in_place_checks
+import mock_cudnn
 import mock_nccl
 import numpy as np
 import tensorflow as tf
@@ -99,6 +100,19 @@ def exchanges_in(step):
     return _core.statistics()["messages"] - before, gpu.calls["ncclAllReduce"] - sums
 
 
+def error_of_a_table():
+    """Many more rows than terms, as in an embedding's gradient under Adam."""
+    layer, x, ids = layers.Dense(4), data(8, 4), np.int32([5, 900, 5, -1, 0, 5, 900, 7])
+    terms, table = layer(x).numpy(), np.zeros((1000, 4), "float32")
+    np.add.at(table, ids[ids >= 0], terms[ids >= 0])
+    step = tf.function(
+        lambda x, ids: tf.math.unsorted_segment_sum(layer(x), ids, 1000), jit_compile=True
+    )
+    with plans() as graphs:
+        error = float(np.abs(step(tf.constant(x), tf.constant(ids)) - table).max())
+    return error, any(node.op == "UnsortedSegmentMin" for node in graphs[0].walk())
+
+
 def fail(fault):
     module, call = programs._module, programs._custom_call
     if fault == "moved":  # XLA is not told that the call works in place
@@ -133,6 +147,7 @@ with matex_comm.alone():
 set_up()
 outcomes = {"own": connect() | run(rewrite=COMPILE)}
 outcomes["exchanges"] = [exchanges_in(step_with_sums(count)) for count in (1, 6)]
+outcomes["table"], outcomes["cudnn"] = error_of_a_table(), mock_cudnn.error_and_rows()
 outcomes["not compiled"] = run(False, gpu_ops.keep_on_gpu)
 outcomes["shared"] = connect(bus=0) | run(rewrite=COMPILE)
 outcomes["missing"] = connect(path="no such library")

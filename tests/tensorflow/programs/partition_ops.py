@@ -461,6 +461,7 @@ UNCUT = {
     ),
     *("StatelessRandomUniform", "StatelessRandomNormal", "StatelessRandomUniformIntV2"),
     *("StatelessRandomUniformFullIntV2", "Print", "Switch", "Merge"),
+    *("_Recurrent", "_RecurrentGradient"),  # only a GPU has their kernels: see mock_gpu.py
 }
 SHAPE_ONLY = {
     *("CheckNumerics", "CheckNumericsV2", "Range", "StatelessTruncatedNormalV2"),

@@ -18,6 +18,7 @@ from matex_comm.tensorflow.partition.rules import (
     indexing,
     integers,
     layout,
+    recurrent,
     reductions,
     segments,
     slices,
@@ -27,7 +28,7 @@ from matex_comm.tensorflow.partition.rules.base import HEAVY, RULES, Op, Rule, S
 __all__ = ["HEAVY", "RULES", "Rule", "Site", "apply"]
 # Importing a family registers its rules.
 __all__ += ["contractions", "convolutions", "diagonals", "draws", "elementwise", "images"]
-__all__ += ["indexing", "layout", "reductions", "segments", "slices"]
+__all__ += ["indexing", "layout", "recurrent", "reductions", "segments", "slices"]
 
 
 def apply(node: Node, facts: list[Fact]) -> tuple[list[Fact], Rule | None]:
