@@ -41,7 +41,7 @@ class Analysis:
         self.rules: dict[Node, rules.Rule] = {}
         self.scopes = {top: Scope()}
         self._symbols: dict[tuple[Value, int], Symbol] = {}
-        self._late = {node for graph in top.graphs() for node in after_heavy(graph)} | held
+        self.late = {node for graph in top.graphs() for node in after_heavy(graph)} | held
         for graph in top.graphs():
             for body in (body for node in graph.nodes for body in node.bodies):
                 self.scopes[body] = Scope(self.scopes[graph])
@@ -145,7 +145,7 @@ class Analysis:
     def _symbol(self, value: Value, axis: int, scope: Scope) -> Dim:
         if (value, axis) not in self._symbols:
             rule = self.rules.get(value.node)
-            early = self._may_guard and value.is_plain and value.node not in self._late
+            early = self._may_guard and value.is_plain and value.node not in self.late
             early = early and not (rule and rule.may_broadcast)
             self._symbols[value, axis] = Symbol(value, axis, scope, early, len(self._symbols))
         return Product(1, (self._symbols[value, axis],))

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import on_workers
 import tensorflow as tf
-from harness import case, data, everywhere, fit, keras, layers, main
+from harness import case, data, everywhere, fit, keras, layers, main, plans
 
 from matex_comm import _core
 from matex_comm.runtime import world
@@ -159,6 +159,20 @@ def one_graph():
 
     with cutting():
         return step(data(nodes, 3))
+
+
+@case(divided=0.9, rtol=1e-3)
+def edges_with_no_weights_of_their_own():
+    weights, (to, source) = tf.Variable(data(4, 8)), data(2, 900, classes=30)
+
+    @tf.function
+    def run(x):
+        return tf.math.unsorted_segment_sum(tf.gather(x @ weights, source), to, 30)
+
+    with cutting(), plans() as graphs:
+        result = run(data(30, 4))
+    assert all("MatexSum" in {node.op for node in graph.nodes} for graph in graphs)
+    return result
 
 
 def in_shards(variables):

@@ -184,7 +184,13 @@ def _(d, op, name):
     return lambda x, ids: op(x, ids, 5), [d.values(shape), ids]
 
 
-@maker("SegmentSum SegmentMean")
+MAKERS["ScatterNd"] = lambda d: (
+    lambda places, x: tf.scatter_nd(places, x, [3, 2, 5]),
+    [d.below(2, [31, 2]), d.values([31, 5])],
+)
+
+
+@maker("SegmentSum SegmentMean SegmentMax SegmentMin")
 def _(d, op, name):
     """Long enough for the sums to be the smaller. Some segments are empty, and some span ranks."""
     ids = np.sort(d.below(5, 131)) * 2 + d.one_of(0, 1)

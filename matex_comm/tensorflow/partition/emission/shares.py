@@ -56,7 +56,7 @@ class Share:
         on = numbers.compute(b, "Mul", allowed, numbers.compute(b, "Less", 1, total))
         self.span, self.axis, self.numbers = span, axis, _share_out(b, span, axis, total, on)
         self.is_static = isinstance(on, int)
-        self._home = b
+        self._is_guarded, self._home = not isinstance(allowed, int), b
         self._made: dict[tuple[object, ...], Value] = {}
 
     def _changed(self, **new: Number) -> "Share":
@@ -155,5 +155,7 @@ class Share:
         """If it is known before the graph runs."""
         mine, total = self.numbers["mine"], self.numbers["total"]
         if not (isinstance(whole, int) and isinstance(mine, int) and isinstance(total, int)):
+            return None
+        if self._is_guarded:  # the whole's length may rest on the guard
             return None
         return whole // total * mine if whole > 0 else whole

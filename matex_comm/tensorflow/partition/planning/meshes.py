@@ -98,19 +98,29 @@ class Division:
         """Of one run, counting each loop's body once."""
         moves: dict[object, float] = {}
         for node in self.analysis.top.walk():
-            windows = getattr(self.analysis.rules.get(node), "windows", ())
             for value, want in zip(node.inputs, self.wants(node)):
-                for k, each in enumerate(self.planners if want else ()):
+                for k in range(len(self.mesh)) if want else ():
                     assert want
-                    cost = each.costs.move(value, each.placements[value], want[k])
-                    step, cut = each.steps.get(node), want[k]
-                    if step and step.label in windows and isinstance(cut, Split):
-                        cost += each.costs.halo(value, cut.span)
-                    if len(want) > 1 and isinstance(other := want[1 - k], Split):
-                        sent = max(cost - each.costs.latency, 0)
-                        cost -= sent * (1 - self.planners[1 - k].costs.share(other.span))
-                    moves[value, k, cut] = max(moves.get((value, k, cut), 0), cost)
+                    cost = self._traffic(node, value, want, k)
+                    moves[value, k, want[k]] = max(moves.get((value, k, want[k]), 0), cost)
         return self.work()[0] + sum(moves.values())
+
+    def _traffic(self, node: Node, value: Value, want: Layout, k: int) -> float:
+        """For one input of an op, along one axis of the mesh."""
+        axis_costs, have, step = (
+            self.planners[k].costs,
+            self.layout(value),
+            self.planners[k].steps.get(node),
+        )
+        if k and all(isinstance(each, Partial) for each in have):  # one sum serves both axes
+            return 0
+        cost, rule = axis_costs.move(value, have[k], cut := want[k]), self.analysis.rules.get(node)
+        if step and rule and step.label in rule.windows and isinstance(cut, Split):
+            cost += axis_costs.halo(value, cut.span)
+        if len(want) > 1 and isinstance(other := want[1 - k], Split):
+            sent = max(cost - axis_costs.latency, 0)
+            cost -= sent * (1 - self.planners[1 - k].costs.share(other.span))
+        return cost
 
     def describe(self) -> str:
         """For `matex plan` and the verdict."""
@@ -142,7 +152,10 @@ def choose(analysis: Analysis, ranks: Places, prices: Prices) -> Division:
     line = MeshAxis(size, ranks.rank, cores=cores)
     best = Division(Planner(sizes, line, prices))
     mine, everything = best.work()
-    if mine * _GOOD * size <= everything or everything < _SMALL_SAMPLE * costs.LATENCY:
+    is_short = any(isinstance(rows, int) and 1 < rows < size for rows in analysis.batch)
+    if (
+        mine * _GOOD * size <= everything and not is_short
+    ) or everything < _SMALL_SAMPLE * costs.LATENCY:
         return best
     time = best.time()
     for other in _others(sizes, line, ranks, prices):

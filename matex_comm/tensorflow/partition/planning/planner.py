@@ -47,7 +47,7 @@ class Planner:
         across: "Planner | None" = None,
     ) -> None:
         """A split begins on the outermost axis that the ranks can share with this `balance`. With
-        none it never begins inside a sample. `across` has planned the mesh's other axis."""
+        none it never begins on a window. `across` has planned the mesh's other axis."""
         self.analysis, self.axis = sizes.analysis, axis
         self.costs, self._sizes = Costs(sizes, axis, prices.byte_cost), sizes
         self.steps: dict[Node, Step] = {}  # an op without one runs whole
@@ -152,6 +152,8 @@ class Planner:
         if node.op not in HEAVY:
             largest = max((self._sizes.of(node.inputs[place]) for place, _ in splits), default=0)
             options = [step for step in options if self._is_worth_following(node, step, largest)]
+            if not options and self._reads_edges(node):
+                return self._begin(node, scope)
             if options or largest < costs.LARGE or not self._can_turn(node, splits, largest):
                 return self._cheapest(node, options)
         step = self._cheapest(node, options)
@@ -195,6 +197,15 @@ class Planner:
             return False  # a bucket gathers only plain shards
         return sum(map(self._sizes.of, sums)) <= size
 
+    def _reads_edges(self, node: Node) -> bool:
+        """Whether it picks far more rows than an activation has, as a graph's edges do."""
+        if node.op != "GatherV2" or node not in self.analysis.late:
+            return False
+        table, picked = map(self._sizes.of, (node.inputs[0], node.outputs[0]))
+        return not self.analysis.facts[node.inputs[0]].weight and picked >= 2 * max(
+            table, costs.LARGE
+        )
+
     def _can_turn(self, node: Node, splits: list[tuple[int, Split]], size: int) -> bool:
         """Whether to trade a split that the op refuses for another. That of the rows ends."""
         is_rows = any(split.axis == 0 and split.outer == 1 for _, split in splits)
@@ -236,7 +247,10 @@ class Planner:
         for step in itertools.chain(filter(None, taken), self._cuts.beginnings(node, scope)):
             if not self._balance and step.label in windows:
                 continue
-            if self.costs.balance(step.span) >= self._balance:
+            is_short = (
+                step.span and isinstance(step.span.total, int) and step.span.total < self.axis.size
+            )
+            if not is_short and self.costs.balance(step.span) >= self._balance:
                 return step
             best = max(best or step, step, key=lambda each: self.costs.balance(each.span))
         return best

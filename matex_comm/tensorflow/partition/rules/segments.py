@@ -54,7 +54,16 @@ def _associative(op: Op) -> Rule:
     return made
 
 
-@rule("SegmentSum SegmentMean")
+@rule("ScatterNd")
+def _scatter(op: Op) -> Rule:
+    picks, sizes, dtype = every(op.rank(0) - 1), op.sizes(2), op.node.outputs[0].dtype
+    if not dtype.is_floating or not picks or op.rank(1) < len(picks):
+        raise Unknown
+    rest = [None] * (op.rank(1) - len(picks))
+    return Rule([[*picks, None], [*picks, *rest]], [[None] * len(sizes)], [sizes])
+
+
+@rule("SegmentSum SegmentMean SegmentMax SegmentMin")
 def _sorted_segments(op: Op) -> Rule:
     """The last id sets the result's length, so each rank pads its sums to the last rank's."""
 
@@ -76,15 +85,27 @@ def _sorted_segments(op: Op) -> Rule:
         ends = b("Reshape", gathered(b("ConcatV2", [first, last], zero)), b.constant([-1]))
         # This also raises the op's own error if the ids fall between two ranks.
         count = b("Size", b("SegmentSum", b("ZerosLike", ends), ends))
-        sums = padded(b("SegmentSum", data, ids), rank)
         if op.type == "SegmentSum":
-            return [sums]
+            return [padded(site.copy()[0], rank)]
         members = b("Sum", gathered(padded(b("SegmentSum", b("OnesLike", ids), ids), 1)), zero)
-        members = b("Maximum", members, b.constant(1, members.dtype))
         members = b("Reshape", members, b.constant([-1] + [1] * (rank - 1)))
-        return [b("RealDiv", sums, b.cast(members, sums.dtype))]
+        if op.type == "SegmentMean":
+            members = b("Maximum", members, b.constant(1, members.dtype))
+            sums = padded(b("SegmentSum", data, ids), rank)
+            return [b("RealDiv", sums, b.cast(members, sums.dtype))]
+        # The op again, on all ranks' results. Each stands for its rank's rows, if it has any.
+        has = b(
+            "Greater", padded(b("SegmentSum", b("OnesLike", ids), ids), 1), b.constant(0, ids.dtype)
+        )
+        segment, part = b.node(
+            "Unpack", b("Where", b.transposed(gathered(has))), num=2, axis=1
+        ).outputs
+        parts = rows.gather(padded(site.copy()[0], rank), rank)
+        found = b("GatherNd", parts, b("Pack", [part, segment], axis=1))
+        return site.copy([found, b.cast(segment, ids.dtype)])
 
     rank = op.rank(0)
     if not op.node.outputs[0].dtype.is_floating or op.rank(1) != 1:
         raise Unknown
-    return Rule([every(rank), [0]], [every(rank, [0])], write=write, ordered=[0])
+    combined = [0] * (op.type in ("SegmentMax", "SegmentMin"))
+    return Rule([every(rank), [0]], [every(rank, [0])], write=write, ordered=[0], combined=combined)
