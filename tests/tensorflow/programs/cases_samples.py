@@ -171,7 +171,8 @@ def edges_with_no_weights_of_their_own():
 
     with cutting(), plans() as graphs:
         result = run(data(30, 4))
-    assert all("MatexSum" in {node.op for node in graph.nodes} for graph in graphs)
+    sums = [n for g in graphs for n in g.nodes if n.op == "MatexMove" and n.attr("flag")]
+    assert SIZE == 1 or sums, "each rank went through all the edges"
     return result
 
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from matex_comm.tensorflow.graphs import numbers
 from matex_comm.tensorflow.graphs.ir import Builder, StaticShape, Value
 from matex_comm.tensorflow.graphs.numbers import Number
+from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.dims import Dim, Scope, Shape
 from matex_comm.tensorflow.partition.emission.collectives import Lanes
 from matex_comm.tensorflow.partition.emission.shares import Share
@@ -119,6 +120,8 @@ class Redistributor:
             swap = functools.partial(_transposed, b, order)
             return swap(self.lanes.gather(self.share(k, source.span), swap(x), what))
         static = self.local_sizes(shape, have)
+        if not splits_of(have) and self.local_sizes(shape, (*have[:k], target, *have[k + 1 :])):
+            static = tuple(map(dims.factor_of, shape))
         lengths = b("Shape", x) if static is None else b.constant(list(static))
         view = _View(b, x, lengths, len(shape))
         cut = [each for each in (source, target) if isinstance(each, Split)]
