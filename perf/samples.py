@@ -217,7 +217,7 @@ def parse_options() -> argparse.Namespace:
     add("--models", nargs="+", choices=_MODELS, default=list(_MODELS))
     add("--ranks", nargs="+", type=report.positive, default=[2, 4, 8, 16], help="for cpu")
     add("--rounds", type=report.positive, default=3, help="steps to time")
-    add("--cap-mb", type=report.positive, default=2500)
+    add("--cap-mb", type=report.positive, default=3000)
     add("--cap-ranks", type=report.positive, default=4)
     add("--cap-model", choices=_TOO_LARGE, default="field")
     add("--gbit", type=report.positive, default=56, help="of the projection's links")

@@ -12,7 +12,7 @@ USUAL = [ONE_HOST], [KERAS_2]
 SETUPS = {
     "cases_training": ([ONE_HOST, KERAS_2], []),
     "cases_updates": ([ONE_HOST], [TWO_HOSTS, KERAS_2]),
-    "cases_shards": ([TWO_HOSTS], [KERAS_2]),  # only a job on several hosts has shards
+    "cases_shards": ([TWO_HOSTS], [KERAS_2]),  # on one host few variables are in shards
     "cases_samples": ([FOUR_RANKS], []),
     "cases_serving": ([TWO_HOSTS], [ONE_HOST, KERAS_2]),
     "cases_sequences": ([ONE_HOST, TWO_HOSTS], [KERAS_2]),
