@@ -23,7 +23,7 @@ from matex_comm.tensorflow.partition.planning.cuts import coincide
 
 LARGE = 1 << 16  # elements: moving fewer costs about what any collective does
 LATENCY = 1e6  # of a collective
-_PASS, _COPY = 12, 30  # for each element: of a cheap op, and of sending it within a host
+PASS, _COPY = 12, 30  # for each element: of a cheap op, and of sending it within a host
 _LINK_LATENCIES = 3  # between hosts
 
 
@@ -65,7 +65,7 @@ class Sizes:
             return 0
         if rule.arithmetic and None not in shapes:
             return self.likely([rule.arithmetic(shapes)])
-        return _PASS * max(map(self.of, node.inputs + node.outputs))
+        return PASS * max(map(self.of, node.inputs + node.outputs))
 
     @functools.cached_property
     def of_weights(self) -> set[int]:
@@ -104,7 +104,7 @@ class Costs:
     def __init__(self, sizes: Sizes, axis: MeshAxis, byte_cost: float) -> None:
         self.sizes, self.ranks, self.byte_cost, self._axis = sizes, axis.size, byte_cost, axis
         self.latency = LATENCY * (_LINK_LATENCIES if byte_cost else 1)
-        self._element = _COPY + 2 * byte_cost  # a sum sends each byte twice
+        self.element = _COPY + 2 * byte_cost  # of sending one; a sum sends each twice
 
     def share(self, span: Span | None) -> float:
         """The busiest rank's."""
@@ -118,11 +118,11 @@ class Costs:
         """The rank's own rows are copied, and about two more arrive."""
         size = self.sizes.of(value)
         rows = 2 * size / self.sizes.likely([span.total])
-        return self.latency + _PASS * size * self.share(span) + self._element * min(rows, size)
+        return self.latency + PASS * size * self.share(span) + self.element * min(rows, size)
 
     def turn(self, size: int) -> float:
         """Of an all-to-all."""
-        return size and self.latency + 2 * self._element * size / self.ranks
+        return size and self.latency + 2 * self.element * size / self.ranks
 
     def move(self, value: Value, have: Placement, want: Placement | None) -> float:
         if have in (WHOLE, want) or want is None or coincide(have, want, self._axis):
@@ -130,10 +130,10 @@ class Costs:
         size = self.sizes.of(value)
         if isinstance(have, Partial):  # small sums travel together
             sent = size * (1 if isinstance(want, Split) else 2)
-            return self.latency * (1 if size >= LARGE else 0.5) + self._element * sent
+            return self.latency * (1 if size >= LARGE else 0.5) + self.element * sent
         if isinstance(have, Split) and isinstance(want, Split):
             if have.axis != want.axis:
                 return self.turn(size)
             if have.outer == want.outer:
                 return self.halo(value, want.span)
-        return self.latency + self._element * size
+        return self.latency + self.element * size

@@ -112,7 +112,9 @@ class Weights:
             if self._prices.shares_updates:
                 pays = _SAVED_PASSES * size > (ranks + _ADDED_PASSES) * whole + 8 * axis * cut
             else:  # a small one is gathered whole
-                pays = size > _BLOCKING * (whole + cut / (ranks if cut >= costs.LARGE else 1))
+                sent = whole + cut / (ranks if cut >= costs.LARGE else 1)
+                saved = 2 * self._costs.element + _SAVED_PASSES * costs.PASS
+                pays = size * saved > _BLOCKING * sent * 2 * self._costs.element
             options += [(whole, axis)] if pays else []
         return self._split(shape, min(options)[1], scope) if options else None
 
