@@ -6,7 +6,7 @@ is fused, and any other op, such as a norm, stays as it is and sees whole tensor
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -24,8 +24,8 @@ _SMALLEST = 1 << 12  # elements: a smaller variable is not worth a meeting of th
 _BATCH_ELEMENTS = 1 << 21  # of the formulas in one op
 
 
-def fuse(top: Graph, apart: float = math.inf) -> None:
-    """A formula on `apart` elements or more gets an op to itself."""
+def fuse(top: Graph, apart: Callable[[list[int]], bool]) -> None:
+    """A formula on tensors of a shape for which `apart` holds gets an op to itself."""
     for graph in () if top.calls_python() else top.graphs():
         if assigns := _assign_once(graph):
             b, changes = Builder(graph), dict[Value, Value]()
@@ -135,12 +135,12 @@ def _formulas(graph: Graph, assigns: dict[Node, None]) -> Iterator[tuple[int, li
 
 
 def _batches(
-    formulas: Iterator[tuple[int, list[Node]]], apart: float
+    formulas: Iterator[tuple[int, list[Node]]], apart: Callable[[list[int]], bool]
 ) -> Iterator[list[list[Node]]]:
     """The last variables come first, as their gradients do."""
     filling: dict[int, list[list[Node]]] = defaultdict(list)
     for stage, nodes in formulas:
-        if _count(nodes) >= apart:
+        if apart(_shape(nodes)):
             yield [nodes]
             continue
         filling[stage].append(nodes)
@@ -149,8 +149,12 @@ def _batches(
     yield from filling.values()
 
 
+def _shape(nodes: list[Node]) -> list[int]:
+    return [size or 0 for size in nodes[0].outputs[0].traced_shape() or ()]
+
+
 def _count(nodes: list[Node]) -> int:
-    return math.prod(size or 0 for size in nodes[0].outputs[0].traced_shape() or ())
+    return math.prod(_shape(nodes))
 
 
 def _write(

@@ -4,7 +4,6 @@ Both have the same whole arguments, outputs and effects, but for the variables m
 is a pure function, with no MPI in it.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -55,8 +54,7 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
     if ranks.on_gpu:
         rounding.restate_scatters(graph)
     elif ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
-        apart = weights.WIDE if ranks.on_one_host else weights.SHARDED
-        updates.fuse(graph, apart if may_shard else math.inf)
+        updates.fuse(graph, lambda shape: may_shard and weights.may_shard(shape, ranks.on_one_host))
     if ranks.sources:
         sourcing.mark(graph, ranks.sources)
     calls = [node for node in graph.walk() if node.op == reading.PROGRAM]

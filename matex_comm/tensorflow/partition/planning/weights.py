@@ -6,6 +6,7 @@ any other large variable stays in shards too: each rank gets its rows of the gra
 them, and sends them to the others for the next step (Rajbhandari et al., 2020).
 """
 
+import math
 from collections.abc import Mapping
 
 from matex_comm.tensorflow.graphs.ir import Node, Value
@@ -33,6 +34,13 @@ _PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _SAVED_PASSES, _ADDED_PASSES = 3, 14
 _EVEN_ENOUGH = 0.95
 _BLOCKING = 2  # a byte that the step waits for costs as much as this many behind backprop
+
+
+def may_shard(shape: list[int], on_one_host: bool) -> bool:
+    """Whether a variable of this shape might be chosen. On one host only a wide matrix can be."""
+    if on_one_host:
+        return len(shape) == 2 and math.prod(shape) >= WIDE
+    return math.prod(shape) >= SHARDED
 
 
 class Weights:
