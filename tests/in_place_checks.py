@@ -6,7 +6,7 @@ import tensorflow as tf
 from matex_comm.runtime import world
 from matex_comm.tensorflow import xla
 from matex_comm.tensorflow.graphs import ir, writing
-from matex_comm.tensorflow.partition.emission import programs
+from matex_comm.tensorflow.partition.accelerators import programs
 
 
 def _moves(rank, size, length):

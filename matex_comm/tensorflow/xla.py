@@ -12,7 +12,7 @@ from matex_comm.runtime import log, world
 from matex_comm.tensorflow import devices, nccl, private
 from matex_comm.tensorflow.graphs import ir, writing
 from matex_comm.tensorflow.nccl import on_any_rank
-from matex_comm.tensorflow.partition.emission import gpu_ops, programs
+from matex_comm.tensorflow.partition.accelerators import gpu_ops, programs
 
 HOST, STAGED, NCCL = "the host's memory", "pinned buffers", "NCCL"
 GPU = b"GPU"  # TensorFlow's type of device

@@ -47,3 +47,4 @@ def test_the_parts_put_together_are_the_whole(outcomes, ranks, check):
 def test_every_rule_was_tried(outcomes):
     """At 2 ranks, as more get fewer cuts."""
     assert outcomes(2)["without a case"] == outcomes(2)["never divided"] == []
+    assert outcomes(2)["never cut along a window"] == []

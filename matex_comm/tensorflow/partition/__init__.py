@@ -10,9 +10,9 @@ from typing import NamedTuple
 from matex_comm.tensorflow.graphs import cudnn, ir, lowering, products, reading, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Graph, Node
 from matex_comm.tensorflow.partition import agreement, sourcing
+from matex_comm.tensorflow.partition.accelerators import batches, gpu_ops, preludes, programs
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
-from matex_comm.tensorflow.partition.emission import batches, gpu_ops, preludes, programs
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
 from matex_comm.tensorflow.partition.emission.traffic import Job
 from matex_comm.tensorflow.partition.planning import meshes, variables, weights

@@ -22,7 +22,7 @@ from matex_comm.tensorflow import ops, partition, private, xla
 from matex_comm.tensorflow.calls import functions
 from matex_comm.tensorflow.graphs import claims, reading, streams
 from matex_comm.tensorflow.partition import agreement, rules, sourcing
-from matex_comm.tensorflow.partition.emission import batches
+from matex_comm.tensorflow.partition.accelerators import batches
 from matex_comm.tensorflow.partition.flow import MEASURES
 
 ROOT = Path(__file__).parents[3]

@@ -23,7 +23,7 @@ import matex_comm
 from matex_comm import _core
 from matex_comm.runtime import log, settings, world
 from matex_comm.tensorflow import devices, nccl, private, xla
-from matex_comm.tensorflow.partition.emission import gpu_ops, programs
+from matex_comm.tensorflow.partition.accelerators import gpu_ops, programs
 
 PATH, RANK = sys.argv[1], world.current().rank
 library = ctypes.CDLL(PATH)

@@ -31,7 +31,7 @@ from matex_comm.tensorflow.partition.rules import base, draws
 
 SIZE = world.current().size
 RULED = set(rules.RULES)
-divided, shifted, notices = set(), set(), []
+divided, windowed, shifted, notices = set(), set(), set(), []
 
 
 def prepare():
@@ -53,10 +53,9 @@ def prepare():
         for node in division.steps:
             for _, step in division.cuts(node):
                 divided.add(node.op)
-                shifted.update(
-                    [node.op]
-                    * (step.label in getattr(division.analysis.rules.get(node), "windows", ()))
-                )
+                windows = getattr(division.analysis.rules.get(node), "windows", ())
+                windowed.update([node.op] * bool(windows))
+                shifted.update([node.op] * (step.label in windows))
         return division
 
     choose, meshes.choose, log.notice = meshes.choose, watched, notices.append
@@ -228,7 +227,7 @@ def main():
     outcomes = {
         "failures": failures,
         "without a case": sorted(RULED - set(partition_ops.MAKERS) - partition_ops.UNCUT),
-        "shifted": sorted(shifted),
+        "never cut along a window": sorted(windowed - shifted),
         "never divided": sorted(RULED - divided - partition_ops.UNCUT - partition_ops.SHAPE_ONLY),
     }
     with open(path, "w") as file:

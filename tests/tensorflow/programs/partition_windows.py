@@ -75,11 +75,8 @@ def patches(d):
 def resizing(d):
     x = d.values([d.one_of(1, 2), d.one_of(8, 12), d.one_of(8, 12, 16), 2])
     size = [int(n * d.one_of(0.5, 1.5, 2, 3)) for n in x.shape[1:3]]
-    method, resize = (
-        d.one_of("nearest", "bilinear", "bicubic"),
-        d.one_of(tf.image.resize, tf.compat.v1.image.resize),
-    )
-    return lambda x: resize(x, size, method), [x]
+    resize = d.one_of(tf.image.resize, tf.compat.v1.image.resize)
+    return lambda x: sum(resize(x, size, way) for way in ("nearest", "bilinear", "bicubic")), [x]
 
 
 def pixel_shuffle(d):

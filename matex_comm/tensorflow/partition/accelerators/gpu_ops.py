@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from matex_comm import _core
 from matex_comm.tensorflow.graphs.ir import AttrValue, Builder, Graph, Node, Value
-from matex_comm.tensorflow.partition.emission import in_place
+from matex_comm.tensorflow.partition.accelerators import in_place
 from matex_comm.tensorflow.partition.flow import LATER
 
 OP = "MatexOnGpu"

@@ -10,8 +10,8 @@ from matex_comm import _core
 from matex_comm.tensorflow.graphs import ir, reading
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims
-from matex_comm.tensorflow.partition.emission import in_place, preludes
-from matex_comm.tensorflow.partition.emission.in_place import has_ours, is_ours
+from matex_comm.tensorflow.partition.accelerators import in_place, preludes
+from matex_comm.tensorflow.partition.accelerators.in_place import has_ours, is_ours
 from matex_comm.tensorflow.partition.planning.meshes import Division
 from matex_comm.tensorflow.partition.rules import HEAVY
 

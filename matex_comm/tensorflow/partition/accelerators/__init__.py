@@ -1,0 +1,1 @@
+"""Fits a divided graph to XLA and to GPUs."""
