@@ -89,6 +89,19 @@ def one_sequence():
         return fit(model, x, np.roll(x, 1, 1), batch_size=1)
 
 
+@case(divided=0.8, rtol=1e-3)
+def one_sequence_after_another_each_of_its_own_length():
+    signal = keras.Input((None, 3))
+    h = layers.Dense(8)(signal)
+    h = h + layers.MultiHeadAttention(2, 4, dropout=0.1)(h, h, use_causal_mask=True)
+    model = keras.Model(signal, layers.Dense(3)(h))
+    pairs = [(x, x * x) for x in (data(length, 3) for length in (9, 41, 1, 3, 30))]
+    specs = (tf.TensorSpec([None, 3]),) * 2
+    dataset = tf.data.Dataset.from_generator(lambda: iter(pairs), output_signature=specs)
+    with cutting("each sample"):
+        return fit(model, dataset.repeat().batch(1), steps_per_epoch=5, shuffle=False)
+
+
 @case(rtol=1e-3)
 def one_compiled_field():
     stack = [layers.Conv2D(4, 3, padding="same"), layers.BatchNormalization(), layers.Dropout(0.1)]
@@ -167,10 +180,13 @@ def edges_with_no_weights_of_their_own():
 
     @tf.function
     def run(x):
-        return tf.math.unsorted_segment_sum(tf.gather(x @ weights, source), to, 30)
+        h = x @ weights
+        return tf.tanh(h), tf.math.unsorted_segment_sum(tf.gather(h, source), to, 30)
 
     with cutting(), plans() as graphs:
-        result = run(data(30, 4))
+        result, before = run(data(30, 4)), _core.statistics()["bytes_sent"]
+    run(data(30, 4))
+    assert _core.statistics()["bytes_sent"] - before < 900 * 8, "the edges' values travelled"
     sums = [n for g in graphs for n in g.nodes if n.op == "MatexMove" and n.attr("flag")]
     assert SIZE == 1 or sums, "each rank went through all the edges"
     return result

@@ -111,6 +111,10 @@ class Costs:
         total = self.sizes.known([span.total]) if span else 1
         return math.ceil(total / self.ranks) / total if total else 1 / self.ranks
 
+    def is_short(self, total: Dim) -> bool:
+        """Whether it is known to have fewer rows than there are ranks."""
+        return (self.sizes.known([total]) or self.ranks) < self.ranks
+
     def balance(self, span: Span | None) -> float:
         return 1 / (self.ranks * self.share(span))
 

@@ -124,24 +124,22 @@ class Division:
 
     def describe(self) -> str:
         """For `matex plan` and the verdict."""
-        parts = []
-        for each in self.planners:
-            done: dict[bool, float] = {False: 0, True: 0}
-            for node, step in each.steps.items():
-                if step.span and not step.span.of_weights:
-                    cut = next((p for p in step.wants if isinstance(p, Split)), None)
-                    is_rows = (
-                        not isinstance(step.span.total, int)
-                        or step.span.total in self.analysis.batch
-                    )
-                    done[bool(is_rows and cut and cut.axis == 0 and cut.outer == 1)] += (
-                        self.sizes.work(node)
-                    )
-            parts.append("the batch" if done[True] >= done[False] else "each sample")
+        parts = ["the batch" if self._cuts_the_batch(p) else "each sample" for p in self.planners]
         mesh = " x ".join(str(axis.size) for axis in self.mesh)
         shards = len(self.weights.shards)
         text = f"{mesh}: {' and '.join(dict.fromkeys(parts))}"
         return text + f"; {shards} variable{'s' * (shards > 1)} in shards" * bool(shards)
+
+    def _cuts_the_batch(self, planner: Planner) -> bool:
+        """For most of the work that it divides."""
+        lead = 0
+        for node, step in planner.steps.items():
+            if step.span and not step.span.of_weights:
+                is_first = Split(0, step.span) in step.wants
+                total = step.span.total
+                is_batch = is_first and (total in self.analysis.batch or not isinstance(total, int))
+                lead += self.sizes.work(node) * (1 if is_batch else -1)
+        return lead >= 0
 
 
 def choose(analysis: Analysis, ranks: Places, prices: Prices) -> Division:
@@ -152,7 +150,7 @@ def choose(analysis: Analysis, ranks: Places, prices: Prices) -> Division:
     line = MeshAxis(size, ranks.rank, cores=cores)
     best = Division(Planner(sizes, line, prices))
     mine, everything = best.work()
-    is_short = any(isinstance(rows, int) and 1 < rows < size for rows in analysis.batch)
+    is_short = any(1 < (sizes.known([rows]) or 0) < size for rows in analysis.batch)
     if (
         mine * _GOOD * size <= everything and not is_short
     ) or everything < _SMALL_SAMPLE * costs.LATENCY:
@@ -224,6 +222,8 @@ class Doubt(NamedTuple):
 def doubt(division: Division, prices: Prices) -> Doubt:
     if prices.rows:
         return Doubt()
-    is_large = _sample(division.analysis)[0] >= _SMALL_SAMPLE * costs.LATENCY
+    analysis = division.analysis
+    has_open_lengths = any(symbol.early and symbol.axis for symbol in analysis.symbols())
+    is_large = has_open_lengths or _sample(analysis)[0] >= _SMALL_SAMPLE * costs.LATENCY
     is_guess = division.sizes.rows is not None or division.weights.wants_rows()
     return Doubt(is_guess, math.prod(axis.size for axis in division.mesh) * is_large)

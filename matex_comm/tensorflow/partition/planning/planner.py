@@ -202,9 +202,8 @@ class Planner:
         if node.op != "GatherV2" or node not in self.analysis.late:
             return False
         table, picked = map(self._sizes.of, (node.inputs[0], node.outputs[0]))
-        return not self.analysis.facts[node.inputs[0]].weight and picked >= 2 * max(
-            table, costs.LARGE
-        )
+        is_weight = self.analysis.facts[node.inputs[0]].weight
+        return not is_weight and picked >= 2 * max(table, costs.LARGE)
 
     def _can_turn(self, node: Node, splits: list[tuple[int, Split]], size: int) -> bool:
         """Whether to trade a split that the op refuses for another. That of the rows ends."""
@@ -245,11 +244,10 @@ class Planner:
         )
         best, windows = None, self.analysis.rules[node].windows
         for step in itertools.chain(filter(None, taken), self._cuts.beginnings(node, scope)):
-            if not self._balance and step.label in windows:
+            cuts_table = node.op == "GatherV2" and step.wants[1] is WHOLE
+            if cuts_table or (not self._balance and step.label in windows):
                 continue
-            is_short = (
-                step.span and isinstance(step.span.total, int) and step.span.total < self.axis.size
-            )
+            is_short = step.span and self.costs.is_short(step.span.total)
             if not is_short and self.costs.balance(step.span) >= self._balance:
                 return step
             best = max(best or step, step, key=lambda each: self.costs.balance(each.span))
