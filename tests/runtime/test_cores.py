@@ -76,9 +76,9 @@ def test_a_user_who_asks_for_more_threads_gets_them_unbound(name, threads, tmp_p
 def test_numpy_uses_a_ranks_share_of_the_cores_though_it_is_imported_first(tmp_path):
     script = """
         import numpy, threadpoolctl
-        from matex_comm.runtime import connection, launcher
+        from matex_comm.runtime import world
 
-        cores = connection.connect(launcher.detect()).cores
+        cores = world.current().cores[world.current().rank]
         print(cores, max(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
     """
     cores, threads = run_source(script, tmp_path / "run", 2, PER_RANK).stdout.split()[:2]
