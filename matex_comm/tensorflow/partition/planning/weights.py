@@ -189,8 +189,6 @@ class Weights:
             return False
         if self._sizes.of(gradient) < WIDE or not self._sizes.is_like_weights(gradient):
             return False
-        if self._prices.shards_all and shape in self._shapes:
-            return False
         parts = [v for v, want in zip(node.inputs, step.wants) if isinstance(want, Split)]
         work, *sizes = map(
             self._sizes.known, [[rule.arithmetic([shape])], *map(self._analysis.shape, parts)]
