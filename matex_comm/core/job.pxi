@@ -4,8 +4,9 @@ from libc.signal cimport raise_
 from libc.stdint cimport (
     int8_t, int16_t, int32_t, int64_t, intptr_t, uint8_t, uint16_t, uint32_t, uint64_t,
 )
-from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport memcpy, memset, strlen
+from libc.stdio cimport sprintf
+from libc.stdlib cimport calloc, free, malloc, realloc
+from libc.string cimport memcmp, memcpy, memmove, memset, strlen
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
 from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
@@ -115,6 +116,14 @@ cdef inline uint64_t mix(uint64_t state, uint64_t word) noexcept nogil:
 cdef void* allocate(int64_t size) noexcept nogil:
     """Zeros, for the caller to free."""
     cdef void* memory = calloc(max(size, 1), 1)
+    if memory == NULL:
+        halt(NO_MEMORY, size)
+    return memory
+
+
+cdef void* scratch_memory(int64_t size) noexcept nogil:
+    """As `allocate`, without the zeros."""
+    cdef void* memory = malloc(max(size, 1))
     if memory == NULL:
         halt(NO_MEMORY, size)
     return memory

@@ -62,6 +62,9 @@ class Settings:
     compression: str = _choice(
         "none", "fp16", "bf16", sets="the type of float32 gradients between hosts"
     )
+    kernels: str = _choice(
+        "auto", "stock", sets="whether ops are fused and given their fastest kernels"
+    )
     shared_memory: bool = _switch("whether the ranks of a host sum through shared memory")
     timeline: str | None = _setting(None, "unset", "a file name", str, "where to write a trace")
     log: str = _choice("notice", "error", "info", sets="how much we say")

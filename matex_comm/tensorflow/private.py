@@ -55,6 +55,7 @@ _variables = _python(
     *("ResourceVariable", "variable_accessed", "_variable_handle_from_shape_and_dtype"),
 )
 determinism = _python("framework.config", "is_op_determinism_enabled", "disable_op_determinism")
+ONEDNN_LABEL = "MklNameChangeOp"  # that picks the kernels of its ops
 uses_onednn = _python("util._pywrap_util_port", "IsMklEnabled").IsMklEnabled
 _forwardprop = _python("eager.forwardprop_util", "pack_tangents")
 _c_api = _python(

@@ -1,4 +1,4 @@
-# TensorFlow's ops. Input 0 of each is a resource that no kernel reads: TensorFlow runs the ops
+# TensorFlow's ops. Input 0 of a collective is a resource that no kernel reads: TensorFlow runs ops
 # that share a resource in program order, across function calls too, and that keeps ranks in step.
 
 cdef struct Kernel:
@@ -205,24 +205,35 @@ cdef void unknown_shapes(void* context, void* result) noexcept nogil:
     tf.ShapeInferenceContextSetUnknownShape(context, result)
 
 
-cdef int register(bytes name, Compute compute, ShapeFunction shapes, bytes inputs, bytes output, bytes types) except -1:
-    cdef void* op = tf.NewOpDefinitionBuilder(name)
-    for spec in [b"order: resource", *inputs.split(b"; ")]:
+cdef int define(bytes name, void* op, void* kernel, ShapeFunction shapes, bytes inputs, bytes output, bytes types) except -1:
+    for spec in inputs.split(b"; "):
         tf.OpDefinitionBuilderAddInput(op, spec)
     if output:
         tf.OpDefinitionBuilderAddOutput(op, output)
-    for spec in [*filter(None, types.split(b"; ")), b"number: int = 0", b"flag: int = 0", b"what: string = ''"]:
+    for spec in filter(None, types.split(b"; ")):
         tf.OpDefinitionBuilderAddAttr(op, spec)
-    tf.OpDefinitionBuilderSetIsStateful(op, True)
     tf.OpDefinitionBuilderSetShapeInferenceFunction(op, shapes)
     tf.RegisterOpDefinition(op, status())
     if not tf.GetCode(status()):
-        tf.RegisterKernelBuilder(
-            name, tf.NewKernelBuilder(name, "CPU", create_kernel, compute, delete_kernel), status()
-        )
+        tf.RegisterKernelBuilder(name, kernel, status())
     if tf.GetCode(status()):
         raise OSError(f"{name.decode()}: {tf.Message(status()).decode()}")
     return 0
+
+
+cdef int register(bytes name, Compute compute, ShapeFunction shapes, bytes inputs, bytes output, bytes types) except -1:
+    cdef void* op = tf.NewOpDefinitionBuilder(name)
+    cdef void* kernel = tf.NewKernelBuilder(name, "CPU", create_kernel, compute, delete_kernel)
+    tf.OpDefinitionBuilderSetIsStateful(op, True)
+    types += b"; number: int = 0; flag: int = 0; what: string = ''"
+    return define(name, op, kernel, shapes, b"order: resource; " + inputs, output, types)
+
+
+cdef int register_pure(bytes name, Compute compute) except -1:
+    """An op that only computes, as its first input says."""
+    cdef void* kernel = tf.NewKernelBuilder(name, "CPU", NULL, compute, NULL)
+    inputs, types = b"program: int64; x: Tin", b"Tin: list(type); Tout: list(type)"
+    return define(name, tf.NewOpDefinitionBuilder(name), kernel, unknown_shapes, inputs, b"y: Tout", types)
 
 
 def register_ops(path):
@@ -247,3 +258,7 @@ def register_ops(path):
     register(b"MatexStart", start_kernel, unknown_shapes, b"scale: double; x: N * T", b"", cut)
     # The shapes hang on `mode`, and the C API shows a shape function no integer attribute.
     register(b"MatexWait", wait_kernel, unknown_shapes, b"buckets: resource; x: N * T", b"y: N * T", cut)
+    register_pure(b"CoreFormula", formula_kernel)
+    register_pure(b"CoreProduct", product_kernel)
+    register_pure(b"CoreConvolution", convolution_kernel)
+    register_pure(b"CoreMaxPoolGrad", pooling_gradient_kernel)

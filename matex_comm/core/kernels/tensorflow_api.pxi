@@ -57,6 +57,8 @@ cdef extern from *:
 cdef enum:
     INVALID_ARGUMENT = 3
     ABORTED = 10
+    TF_FLOAT = 1
+    TF_INT32 = 3
 
 cdef struct Tensor:
     void* handle
@@ -130,6 +132,31 @@ cdef bint read_input(void* context, int index, Tensor* tensor) noexcept nogil:
     return True
 
 
+cdef void release_inputs(Tensor* tensors, int count) noexcept nogil:
+    cdef int i
+    for i in range(count):
+        tf.DeleteTensor(tensors[i].handle)
+    free(tensors)
+
+
+cdef Tensor* read_inputs(void* context, int first) noexcept nogil:
+    """All from this one on, for the caller to release; or fail the op and return NULL."""
+    cdef int i, count = tf.NumInputs(context) - first
+    cdef Tensor* tensors = <Tensor*>scratch_memory(count * sizeof(Tensor))
+    for i in range(count):
+        if not read_input(context, first + i, tensors + i):
+            release_inputs(tensors, i)
+            return NULL
+    return tensors
+
+
+cdef void with_inputs(void* context, void (*compute)(void*, Tensor*) noexcept nogil) noexcept nogil:
+    cdef Tensor* inputs = read_inputs(context, 0)
+    if inputs != NULL:
+        compute(context, inputs)
+        release_inputs(inputs, tf.NumInputs(context))
+
+
 cdef bint read_value(void* context, int index, void* value, int64_t size) noexcept nogil:
     cdef Tensor tensor
     cdef bint fits
@@ -151,13 +178,17 @@ cdef int64_t bytes_from(Tensor* tensor, int axis) noexcept nogil:
     return size
 
 
-cdef char* new_output(void* context, int index, Tensor* like) noexcept nogil:
-    """Room for an output. Without it this rank could not keep step, so a failure halts."""
-    cdef void* output = tf.AllocateOutput(
-        context, index, like.dtype, like.dims, like.rank, bytes_from(like, 0), status()
-    )
+cdef void open_output(void* context, int index, Tensor* y) noexcept nogil:
+    """Room for an output of this type and shape, whose handle the caller deletes. Without it this
+    rank could not keep step, so a failure halts."""
+    y.handle = tf.AllocateOutput(context, index, y.dtype, y.dims, y.rank, bytes_from(y, 0), status())
     if tf.GetCode(status()):
-        halt(NO_MEMORY, bytes_from(like, 0))
-    cdef char* data = <char*>tf.TensorData(output)
-    tf.DeleteTensor(output)  # the context keeps the memory
-    return data
+        halt(NO_MEMORY, bytes_from(y, 0))
+    y.data = <char*>tf.TensorData(y.handle)
+
+
+cdef char* new_output(void* context, int index, Tensor* like) noexcept nogil:
+    cdef Tensor y = like[0]
+    open_output(context, index, &y)
+    tf.DeleteTensor(y.handle)  # the context keeps the memory
+    return y.data

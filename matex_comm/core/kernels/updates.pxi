@@ -8,28 +8,6 @@
 
 cdef extern from *:
     """
-    #include <math.h>
-    #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-    __attribute__((target_clones("avx512f", "avx2", "default")))
-    #endif
-    static void calculate(int code, float* restrict y, const float* a, const float* b, int n) {
-    #define EACH(value) for (int i = 0; i < n; i++) y[i] = value; break
-        switch (code) {
-            case 0: EACH(a[i] + b[i]);
-            case 1: EACH(a[i] - b[i]);
-            case 2: EACH(a[i] * b[i]);
-            case 3: EACH(a[i] / b[i]);
-            case 4: EACH((a[i] > b[i]) | (a[i] != a[i]) ? a[i] : b[i]);
-            case 5: EACH((a[i] < b[i]) | (a[i] != a[i]) ? a[i] : b[i]);
-            case 6: EACH(a[i] * a[i]);
-            case 7: EACH(sqrtf(a[i]));
-            case 8: EACH(1 / sqrtf(a[i]));
-            case 9: EACH(-a[i]);
-            case 10: EACH(fabsf(a[i]));
-            case 11: EACH(a[i] > 0 ? 1 : a[i] < 0 ? -1 : a[i]);
-        }
-    }
-
     /* Past the cache, which spares reading what is about to be overwritten. */
     #ifdef __SSE__
     #include <xmmintrin.h>
@@ -48,20 +26,10 @@ cdef extern from *:
     void stream(float*, const float*, int) noexcept nogil
     void end_streams() noexcept nogil
     void prefetch "__builtin_prefetch" (const void*) noexcept nogil
-    void calculate(int, float*, const float*, const float*, int) noexcept nogil
 
 cdef enum:
-    LOAD = 12
-    STORE = 13
     ALL_ROWS = 2  # the op's flag
-    MAX_STEPS = 128
     STRIP = 128  # elements: all of a formula's intermediate values then stay in the nearest cache
-
-# The steps of a formula, by code. Each but the last two is TensorFlow's op of that name.
-FORMULA_STEPS = """
-    AddV2 Sub Mul RealDiv Maximum Minimum Square Sqrt Rsqrt Neg Abs Sign load store
-""".split()
-LONGEST_FORMULA = MAX_STEPS
 
 cdef struct Step:  # its value goes by its place in the formula
     int64_t code
@@ -114,7 +82,7 @@ cdef void evaluate(
             if steps[i].code == STORE:
                 stream(outputs[steps[i].b] + begin, values[steps[i].a], n)
             elif steps[i].code != LOAD:
-                calculate(steps[i].code, room + i * STRIP, values[steps[i].a], values[steps[i].b], n)
+                calculate(steps[i].code, room + i * STRIP, values[steps[i].a], values[steps[i].b], values[steps[i].b], n)
             elif inputs[steps[i].a].rank:
                 values[i] = <float*>inputs[steps[i].a].data + (begin - firsts[i])
                 for k in range(STRIP * <int>sizeof(float) // LINE if end - begin >= 3 * STRIP else 0):
@@ -219,18 +187,13 @@ cdef void update_rows(void* context, Tensor* program, Tensor* inputs, float** ou
 
 cdef void update_kernel(void* state, void* context) noexcept nogil:
     """Input 1 is the program: formulas, each followed by its steps. `number` counts the outputs."""
-    cdef int i, read = 0, count = tf.NumInputs(context) - 1
-    cdef Tensor* tensors = <Tensor*>calloc(count, sizeof(Tensor))
-    cdef float** outputs = <float**>calloc((<Kernel*>state).number, sizeof(float*))
-    if tensors == NULL or outputs == NULL:
-        halt(NO_MEMORY, count * sizeof(Tensor))
-    while read < count and read_input(context, read + 1, &tensors[read]):
-        read += 1
-    if read == count and (<Kernel*>state).flag == ALL_ROWS:
+    cdef Tensor* tensors = read_inputs(context, 1)
+    if tensors == NULL:
+        return
+    cdef float** outputs = <float**>allocate((<Kernel*>state).number * sizeof(float*))
+    if (<Kernel*>state).flag == ALL_ROWS:
         update_rows(context, tensors, tensors + 1, outputs)
-    elif read == count:
+    else:
         update(context, <Kernel*>state, tensors, tensors + 1, outputs)
-    for i in range(read):
-        tf.DeleteTensor(tensors[i].handle)
-    free(tensors)
+    release_inputs(tensors, tf.NumInputs(context) - 1)
     free(outputs)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import tensorflow as tf
 
 from matex_comm.runtime import log, settings, world
-from matex_comm.tensorflow import partition, private, xla
+from matex_comm.tensorflow import kernels, partition, xla
 from matex_comm.tensorflow.graphs import writing
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition.flow import LATER
@@ -44,7 +44,6 @@ def agreed(
         on_one_host=job.sharers == job.size,
         rows=rows,
         sources=sources,
-        on_eigen=not (on_gpu or private.uses_onednn()),
         hosts=job.hosts,
         cores=job.cores if len(job.cores) == job.size and not on_gpu else (),
     )
@@ -53,6 +52,8 @@ def agreed(
         with or_whole(name):
             plan = partition.partition(read(), attempt, identities)
         if len(set(job.numbers(plan.signature if plan else 0, _WHAT))) == 1:
+            if plan and not on_gpu and settings.current().kernels == "auto":
+                kernels.improve(plan)
             steps.note_plan(plan)
             return plan
     log.notice(

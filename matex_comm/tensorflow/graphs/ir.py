@@ -308,11 +308,5 @@ class Builder:
     def cast(self, value: Value, dtype: tf.DType) -> Value:
         return value if value.dtype == dtype else self("Cast", value, DstT=dtype)
 
-    def transposed(self, matrix: Value) -> Value:
-        """A copy for a MatMul to read. Grappler would fold a bare Transpose into that op's flags,
-        which makes it a quarter slower."""
-        swapped = self("Transpose", matrix, self.constant([1, 0]))
-        return self("EnsureShape", swapped, shape=tf.TensorShape([None, None]))
-
     def item(self, vector: Value, index: int) -> Value:
         return self("GatherV2", vector, self.constant(index), self.constant(0))

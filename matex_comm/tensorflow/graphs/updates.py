@@ -17,6 +17,7 @@ from matex_comm.tensorflow.graphs.ir import ARGUMENT, Builder, Graph, Node, Stat
 UPDATE = "MatexUpdate"
 SOME_ROWS, ALL_ROWS = 1, 2  # its flag, where some or all of its tensors are this rank's rows
 _CODES = {name: code for code, name in enumerate(_core.FORMULA_STEPS)}
+_ARITHMETIC = {"Add", *_core.FORMULA_STEPS[: _CODES["Greater"]]}
 _CODES["Add"] = _CODES["AddV2"]
 _READ, _ASSIGN = "ReadVariableOp", "AssignVariableOp"
 _CHANGES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
@@ -101,7 +102,7 @@ def _is_plain_write(node: Node, shape: StaticShape) -> bool:
 
 
 def _is_elementwise(node: Node) -> bool:
-    if node.op not in _CODES or node.outputs[0].dtype != tf.float32 or node.control:
+    if node.op not in _ARITHMETIC or node.outputs[0].dtype != tf.float32 or node.control:
         return False
     shape = node.outputs[0].traced_shape()
     shapes = [value.traced_shape() for value in node.inputs]

@@ -32,7 +32,6 @@ class Ranks(NamedTuple):
     rows: int | None = None  # of the data that the graph has been seen to get
     sources: sourcing.Sources | None = None  # None where every rank has run the script
     has_gpu_op: bool = False  # whether NCCL can serve a graph that is not compiled
-    on_eigen: bool = False  # whether this rank runs TensorFlow's own kernels for the CPU
     hosts: Sequence[str] = ()  # by rank
     cores: Sequence[int] = ()  # by rank
 
@@ -43,6 +42,7 @@ class Plan(NamedTuple):
     doubt: Doubt  # for which `Ranks.rows` there may be a much better plan
     origins: dict[Node, tuple[Node, bool]]  # the op that each was written for, and if it is divided
     splits_text: str  # the mesh and what it cuts, in words
+    likely: dict[Node, list[tuple[int, ...]]]  # a costly op's shapes, inputs first, on any rank
 
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
@@ -83,7 +83,7 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
 
 def _program(graph: Graph, ranks: Ranks) -> tuple[Plan, Graph | None]:
     """With its prelude. If it cannot be one program, XLA takes each run of its ops."""
-    plan, division = _divide(graph, [], ranks._replace(on_eigen=False), (), may_shard=False)
+    plan, division = _divide(graph, [], ranks, (), may_shard=False)
     if not (programs.has_fixed_sizes(graph, division) and programs.can_compile(graph, plan.graph)):
         return plan, None
     prelude = preludes.lift(plan.graph)
@@ -105,9 +105,9 @@ def _divide(
     names = list(ranks.hosts or [""] * ranks.size)
     places = meshes.Places(ranks.rank, list(map(names.index, names)), ranks.cores)
     division = meshes.choose(analysis, places, prices)
-    job = Job(division, ranks.rank, ranks.bucket_bytes, ranks.overlap, ranks.on_gpu, ranks.on_eigen)
+    job = Job(division, ranks.rank, ranks.bucket_bytes, ranks.overlap, ranks.on_gpu)
     divided = Emitter(job, graph).emit([division.whole] * len(graph.outputs))
     identities = identities or range(len(graph.args))
     signature = agreement.signature(graph, identities, job.sent, divided)
     doubt = meshes.doubt(division, prices)
-    return Plan(divided, signature, doubt, job.origins, division.describe()), division
+    return Plan(divided, signature, doubt, job.origins, division.describe(), job.likely), division

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from matex_comm.tensorflow.graphs import ir, numbers, reading, rounding, updates
+from matex_comm.tensorflow.graphs import ir, numbers, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims, sourcing
 from matex_comm.tensorflow.partition.dims import Scope, Symbol
-from matex_comm.tensorflow.partition.emission import bodies, taps
+from matex_comm.tensorflow.partition.emission import bodies
 from matex_comm.tensorflow.partition.emission.collectives import Lanes
 from matex_comm.tensorflow.partition.emission.redistribution import Redistributor, splits_of
 from matex_comm.tensorflow.partition.emission.rows import Rows
@@ -23,6 +23,8 @@ from matex_comm.tensorflow.partition.flow import LATER, MEASURES, flow_of
 from matex_comm.tensorflow.partition.placements import WHOLE, Layout, Partial, Span, Split
 from matex_comm.tensorflow.partition.planning import variables
 from matex_comm.tensorflow.partition.rules import HEAVY, Rule, Site
+
+_TIMED = {*HEAVY, "MaxPoolGrad"}  # for which there may be a choice of kernels
 
 
 def _in_float32(site: Site) -> Site:
@@ -73,6 +75,9 @@ class Emitter:
                 self._keep(node, *self._write(node), traffic)
                 origin = node, bool(division.cuts(node))
                 self._job.origins.update(dict.fromkeys(graph.nodes[written:], origin))
+                if node.op in _TIMED and node in self._analysis.rules:
+                    made_for_it = (each for each in graph.nodes[written:] if each.op == node.op)
+                    self._job.likely.update(dict.fromkeys(made_for_it, self._likely(node)))
             if not (arrived := traffic.meet(graph.nodes[first:])):
                 break
             for value, made in arrived.items():
@@ -212,13 +217,10 @@ class Emitter:
         for k, step in cuts:
             assert step.span
             rows.append(Rows(step.label, k, step.span, self._mover, node.name))
-        on_eigen = self._job.on_eigen and reading.COMPILE not in node.attrs
-        site = Site(self._b, node, inputs, list(rows), self._memo, on_eigen)
+        site = Site(self._b, node, inputs, list(rows), self._memo)
         is_partial = any(isinstance(step.gives[0], Partial) for _, step in cuts)
         if is_partial and node.outputs[0].dtype == tf.float16:
             site = _in_float32(site)
-        if convolution := self._as_taps(node):
-            return [taps.write(self._b, convolution, inputs)]
         blocking = self._lanes.blocking
         outputs = rule.write(site) if rule.write else site.copy()
         self._job.sent += node.outputs[:1] * (self._lanes.blocking is not blocking)
@@ -239,13 +241,16 @@ class Emitter:
             return [off.change(made.outputs[0], shape, (cut,), self._whole, node.name)], [made]
         return made.outputs, [made]
 
-    def _as_taps(self, node: Node) -> taps.Convolution | None:
-        cuts = [step for _, step in self._division.cuts(node)]
-        if [step.label for step in cuts] != [0] or self._job.on_gpu or node.op not in HEAVY:
-            return None
-        cut = next(each for each in cuts[0].wants if isinstance(each, Split))
-        rows = self._division.sizes.likely([cut.outer, cut.span.total])
-        return taps.suiting(node, rows / math.prod(axis.size for axis in self._division.mesh))
+    def _likely(self, node: Node) -> list[tuple[int, ...]]:
+        """The shapes of the largest parts of an op's inputs and outputs, halos aside."""
+        division, shapes = self._division, []
+        layouts = [*division.wants(node), *map(division.layout, node.outputs)]
+        for value, layout in zip(node.inputs + node.outputs, layouts):
+            sizes = [division.sizes.likely([n]) for n in self._analysis.shape(value) or ()]
+            for k, split in splits_of(layout or self._whole):
+                sizes[split.axis] = -(-sizes[split.axis] // division.mesh[k].size)
+            shapes.append(tuple(sizes))
+        return shapes
 
     def _fills_a_table(self, node: Node) -> bool:
         """As for an embedding's gradient, whose terms are far less to send than their sums."""

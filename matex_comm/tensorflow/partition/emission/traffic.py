@@ -31,10 +31,10 @@ class Job:
     bucket_bytes: int
     overlap: bool
     on_gpu: bool
-    on_eigen: bool  # neither oneDNN, XLA nor a GPU runs the ops
     slots: Iterator[int] = field(default_factory=lambda: itertools.cycle(range(_core.SLOTS)))
     sent: list[Value] = field(default_factory=list)  # all that travels, in order
     origins: dict[Node, tuple[Node, bool]] = field(default_factory=dict)  # as in `Plan`
+    likely: dict[Node, list[tuple[int, ...]]] = field(default_factory=dict)  # so too
 
 
 class Traffic:

@@ -64,7 +64,6 @@ class Site(NamedTuple):
     inputs: list[Value]  # this rank's parts
     cuts: list[Rows]  # one for each mesh axis along which it is divided
     memo: dict[Any, Value]  # what other ops of the graph may need too
-    on_eigen: bool  # whether it will run on TensorFlow's own kernels for the CPU
 
     def copy(self, inputs: Sequence[Value] | None = None, **attrs: Any) -> list[Value]:
         made = self.b.copy(self.node, self.inputs if inputs is None else inputs)

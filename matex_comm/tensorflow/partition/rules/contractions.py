@@ -3,12 +3,10 @@
 from collections.abc import Hashable
 from typing import Any
 
-from matex_comm.tensorflow.graphs.ir import Value
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.rules.base import (
     Op,
     Rule,
-    Site,
     Unknown,
     broadcast,
     every,
@@ -25,22 +23,12 @@ def _matmul(op: Op) -> Rule:
     left, right = (axes[::-1] if op.attr(flag) else axes for axes, flag in zip(("mk", "kn"), flags))
     operands, labels, sizes = broadcast([a[:-2], b[:-2]])
     inner = a[left.index("k") - 2]
-    is_backprop = op.type == "MatMul" and (left, right) == ("mk", "nk") and op.facts[1].weight
-    is_lopsided = is_backprop and dims.estimate(b) >= max(2 * dims.estimate(a), 1 << 16)
     return Rule(
         [[*operands[0], *left], [*operands[1], *right]],
         [[*labels, "m", "n"]],
         [[*sizes, None, None]],
         arithmetic=lambda shapes: dims.product([*shapes[0], inner]),
-        write=_with_rows_transposed if is_lopsided else None,
     )
-
-
-def _with_rows_transposed(site: Site) -> list[Value]:
-    """`x @ w.T` as `(w @ x.T).T`. Transposing the weights is work that fewer rows do not lessen."""
-    x, w = site.inputs
-    [product] = site.copy([w, site.b.transposed(x)], transpose_b=False)
-    return [site.b.transposed(product)]
 
 
 @rule("Einsum", heavy=True)

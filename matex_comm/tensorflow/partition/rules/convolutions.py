@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import tensorflow as tf
-
 from matex_comm.tensorflow.graphs.ir import Value
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.rules import windows
@@ -116,12 +114,7 @@ def _input_gradient(op: Op) -> Rule:
 def _kernel_gradient(op: Op) -> Rule:
     def write(site: Site) -> list[Value]:
         (x, shape, dy), halos = site.inputs, g.halos(site)
-        if not halos:
-            return site.copy()
-        is_plain = g.channel == 4 and set(op.attr("dilations")) == {1} and x.dtype == tf.float32
-        if is_plain and site.on_eigen:
-            return [_by_planes(site, halos.fetch(x), dy, kernel[0])]
-        return [_unpadded(site, [halos.fetch(x), shape, dy])]
+        return [_unpadded(site, [halos.fetch(x), shape, dy])] if halos else site.copy()
 
     kernel, result = op.sizes(1), op.shape(2)
     if len(kernel) != len(result):
@@ -135,31 +128,6 @@ def _kernel_gradient(op: Op) -> Rule:
         arithmetic=lambda shapes: g.arithmetic(result, shapes[0]),
         write=write,
     )
-
-
-def _by_planes(site: Site, x: Value, dy: Value, depth: int) -> Value:
-    """A volume's kernel gradient, as that of images for each plane of the kernel. Eigen's kernel
-    for volumes takes as long for a position of the halo as for one of the rank's own."""
-    b, (_, stride, *strides) = site.b, site.node.attr("strides")
-
-    def part(vector: Value, start: int, size: int) -> Value:
-        return b("Slice", vector, b.constant([start]), b.constant([size]))
-
-    def images(volumes: Value) -> Value:
-        lengths = b("Shape", volumes)
-        count = b("Prod", part(lengths, 0, 2), b.constant(0), keep_dims=True)
-        return b("Reshape", volumes, b("ConcatV2", [count, part(lengths, 2, 3)], b.constant(0)))
-
-    planes, sizes, results = [], b.cast(part(site.inputs[1], 1, 4), tf.int32), images(dy)
-    for plane in range(depth):
-        bounds = [0, plane], [0, plane + 1 - depth], [1, stride]
-        taken = b(
-            "StridedSlice", x, *map(b.constant, bounds), end_mask=1 + 2 * (plane + 1 == depth)
-        )
-        options: dict[str, Any] = {"strides": [1, *strides], "padding": "VALID"}
-        planes.append(b("Conv2DBackpropFilter", images(taken), sizes, results, **options))
-        planes[-1].node.name = site.node.name
-    return b("Pack", planes)
 
 
 @rule("ExtractImagePatches")

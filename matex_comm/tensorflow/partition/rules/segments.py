@@ -98,7 +98,7 @@ def _sorted_segments(op: Op) -> Rule:
             "Greater", padded(b("SegmentSum", b("OnesLike", ids), ids), 1), b.constant(0, ids.dtype)
         )
         segment, part = b.node(
-            "Unpack", b("Where", b.transposed(gathered(has))), num=2, axis=1
+            "Unpack", b("Where", b("Transpose", gathered(has), b.constant([1, 0]))), num=2, axis=1
         ).outputs
         parts = rows.gather(padded(site.copy()[0], rank), rank)
         found = b("GatherNd", parts, b("Pack", [part, segment], axis=1))
