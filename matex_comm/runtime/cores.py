@@ -12,6 +12,7 @@ from threadpoolctl import ThreadpoolController
 from matex_comm.runtime import launcher, log
 
 _INTRA_OP, _OPEN_MP = "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"
+_OPEN_BLAS = "OPENBLAS_NUM_THREADS"
 _OPEN_MPI_COMMANDS = ("mpirun", "mpiexec", "prterun", "orterun")  # as against its daemons
 # Open MPI's options and parameters that choose cores, or name a file that may.
 _CHOOSES_CORES = re.compile(
@@ -61,7 +62,7 @@ def take_share(everyone: Any, host: Any, launch: launcher.Launch, runs_script: b
     if runs_script:
         _narrow, launched = (cores, variables), len(os.sched_getaffinity(0))
         _bind(set().union(*masks))
-        is_asked = any(map(_asked, (_OPEN_MP, "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")))
+        is_asked = any(map(_asked, (_OPEN_MP, _OPEN_BLAS, "MKL_NUM_THREADS")))
         for pool in pools:
             if pool.num_threads == launched and not is_asked:
                 pool.set_num_threads(len(os.sched_getaffinity(0)))
@@ -92,6 +93,17 @@ def narrowed() -> Iterator[None]:
             os.sched_setaffinity(0, before)
         for name in unset:
             os.environ.pop(name, None)
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For an OpenBLAS that is loaded in here."""
+    before, os.environ[_OPEN_BLAS] = os.environ.get(_OPEN_BLAS), "1"
+    try:
+        yield
+    finally:
+        del os.environ[_OPEN_BLAS]
+        os.environ.update({} if before is None else {_OPEN_BLAS: before})
 
 
 def _bind(cores: set[int]) -> None:

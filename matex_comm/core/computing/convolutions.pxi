@@ -225,27 +225,31 @@ cdef void compute_convolution(void* context, Tensor* inputs) noexcept nogil:
         convolve(&g, &x, &w, &y, made)
 
 
-cdef void spread_to_maxima(Geometry* g, float* x, float* dy, float* dx) noexcept nogil:
-    """As in TensorFlow, the first of equal values takes all."""
-    cdef int64_t n = g.channels, taps = volume_of(g.window.extent), tap, reached, offset, i
+cdef void spread_to_maxima(Geometry* g, float* x, float* y, float* dy, float* dx) noexcept nogil:
+    """As in TensorFlow: in an image the first of equal values takes all, and in a volume each does."""
+    cdef int64_t n = g.channels, taps = volume_of(g.window.extent), tap, reached, plane, line
     cdef int64_t* offsets = <int64_t*>scratch_memory(taps * sizeof(int64_t) + n * (sizeof(float) + sizeof(int)))
     cdef float* best = <float*>(offsets + taps)
     cdef int* winners = <int*>(best + n)
     cdef Spot spot = first_spot(g)
     while spot.number < g.images * volume_of(g.result):
         reached = 0
-        for i in range(g.window.extent[1]):
-            for tap in range(g.window.extent[2]):
-                offset = offset_of(g, &spot, 0, i, tap)
-                offsets[reached] = offset
-                reached += offset >= 0
-        if reached:
+        for plane in range(g.window.extent[0]):
+            for line in range(g.window.extent[1]):
+                for tap in range(g.window.extent[2]):
+                    offsets[reached] = offset_of(g, &spot, plane, line, tap)
+                    reached += offsets[reached] >= 0
+        if g.window.rank == 5:
+            for tap in range(reached):
+                add_where_close(dx + offsets[tap], dy, x + offsets[tap], y, n)
+        elif reached:
             memcpy(best, x + offsets[0], n * sizeof(float))
-        memset(winners, 0, n * sizeof(int))
-        for tap in range(1, reached):
-            challenge(best, winners, x + offsets[tap], tap, n)
-        for tap in range(reached):
-            add_where(dx + offsets[tap], dy + spot.number * n, winners, tap, n)
+            memset(winners, 0, n * sizeof(int))
+            for tap in range(1, reached):
+                challenge(best, winners, x + offsets[tap], tap, n)
+            for tap in range(reached):
+                add_where(dx + offsets[tap], dy, winners, tap, n)
+        y, dy = y + n, dy + n
         next_spot(g, &spot)
     free(offsets)
 
@@ -257,12 +261,12 @@ cdef void compute_pooling_gradient(void* context, Tensor* inputs) noexcept nogil
     cdef Tensor y
     cdef char* dx
     g.window, g.filters = (<Window*>inputs.data)[0], x.dims[max(x.rank - 1, 0)]
-    if not (find_geometry(&g, x, &y) and have_one_shape(&y, inputs + 3)):
+    if not (find_geometry(&g, x, &y) and have_one_shape(&y, inputs + 2) and have_one_shape(&y, inputs + 3)):
         refuse_shapes(context, x, inputs + 3)
         return
     dx = new_output(context, 0, x)
     memset(dx, 0, bytes_from(x, 0))
-    spread_to_maxima(&g, <float*>x.data, <float*>inputs[3].data, <float*>dx)
+    spread_to_maxima(&g, <float*>x.data, <float*>inputs[2].data, <float*>inputs[3].data, <float*>dx)
 
 
 cdef void convolution_kernel(void* state, void* context) noexcept nogil:

@@ -241,6 +241,12 @@ cdef void join_axes(Walk* walk, Tensor* shape, Item** used, int count) noexcept 
         walk.rank = 2
 
 
+cdef inline void look_ahead(const float* strip) noexcept nogil:
+    cdef int line
+    for line in range(FORMULA_STRIP * <int>sizeof(float) // LINE):
+        prefetch(<const char*>(strip + 2 * FORMULA_STRIP) + line * LINE)
+
+
 cdef void run_strip(Item* items, Item** used, int count, int axis, int64_t row, int rows, int64_t first, int width) noexcept nogil:
     """`axis` is that of the rows."""
     cdef Item* item
@@ -254,6 +260,7 @@ cdef void run_strip(Item* items, Item** used, int count, int axis, int64_t row, 
         at = item.at + row * step + first * varies
         if item.is_ready and item.memory.dtype == TF_FLOAT and varies and (rows == 1 or step == width):
             item.strip = <float*>item.memory.data + at
+            look_ahead(item.strip)
         elif item.is_ready:
             item.strip = item.room
             if item.loaded == at and row + first:  # only a last strip is shorter than the one before
@@ -268,6 +275,8 @@ cdef void run_strip(Item* items, Item** used, int count, int axis, int64_t row, 
         else:
             y = <float*>item.memory.data + at if item.is_kept and item.memory.dtype == TF_FLOAT else item.room
             item.strip = y
+            if y != item.room:
+                look_ahead(y)
             if item.code != BROADCAST_TO:
                 calculate(
                     item.code, y, items[item.operands[0]].strip, items[item.operands[1]].strip,

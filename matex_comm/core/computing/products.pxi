@@ -11,6 +11,9 @@ cdef enum:
     AS_IT_IS = 111
     TRANSPOSED = 112
     LARGEST_INT = 0x7FFFFFFF
+    FEW_TERMS = 128
+    RESULT_FLOATS = 1 << 17
+    FEWEST_ROWS = 96
 
 cdef struct Matrix:
     float* data
@@ -40,11 +43,16 @@ cdef void multiply(Matrix y, Matrix a, Matrix b, int64_t m, int64_t n, int64_t k
     """None of the lengths is 0."""
     if not lies_by_rows(y, m, n):
         y, a, b, m, n = flipped(y), flipped(b), flipped(a), n, m
-    sgemm(
-        ROW_MAJOR, AS_IT_IS if lies_by_rows(a, m, k) else TRANSPOSED,
-        AS_IT_IS if lies_by_rows(b, k, n) else TRANSPOSED, m, n, k, 1, a.data, leading(a, m, k),
-        b.data, leading(b, k, n), adds, y.data, leading(y, m, n),
-    )
+    # BLAS first zeroes all of a result. With few terms that counts, unless it stays in the cache.
+    cdef int64_t first = 0, rows = max(RESULT_FLOATS // n, <int64_t>FEWEST_ROWS) if k <= FEW_TERMS and not adds else m
+    while first < m:
+        sgemm(
+            ROW_MAJOR, AS_IT_IS if lies_by_rows(a, m, k) else TRANSPOSED,
+            AS_IT_IS if lies_by_rows(b, k, n) else TRANSPOSED, min(rows, m - first), n, k, 1,
+            a.data + first * a.row, leading(a, m, k), b.data, leading(b, k, n), adds,
+            y.data + first * y.row, leading(y, m, n),
+        )
+        first += rows
 
 
 cdef struct Group:  # axes that lie together in each tensor that has them

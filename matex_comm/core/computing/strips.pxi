@@ -59,15 +59,19 @@ cdef extern from *:
         for (int i = 0; i < n; i++) y[i] = strip[i] != 0;
     }
 
+    typedef double Lanes __attribute__((vector_size(4 * sizeof(double))));
+
     FOR_EACH_CPU static void accumulate(const float* strip, double* restrict x, ROWS) {
         for (int r = 0; r < rows; r++, x += step, strip += width) {
             int i = 0;
             if (varies) for (; i < width; i++) x[i] += strip[i];
             if (width - i >= 16) {
-                double lanes[16] = {0};
-                for (; i + 16 <= width; i += 16) for (int k = 0; k < 16; k++) lanes[k] += strip[i + k];
-                for (int k = 0; k < 4; k++) lanes[k] += lanes[k + 4] + (lanes[k + 8] + lanes[k + 12]);
-                *x += (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]);
+                Lanes a = {0}, b = {0}, c = {0}, d = {0};
+    #define FOUR(at) (Lanes){strip[at], strip[at + 1], strip[at + 2], strip[at + 3]}
+                for (; i + 16 <= width; i += 16)
+                    a += FOUR(i), b += FOUR(i + 4), c += FOUR(i + 8), d += FOUR(i + 12);
+                a = (a + b) + (c + d);
+                *x += (a[0] + a[1]) + (a[2] + a[3]);
             }
             for (; i < width; i++) *x += strip[i];
         }
@@ -93,7 +97,15 @@ cdef extern from *:
     ) {
         for (int64_t i = 0; i < n; i++) { float p = x[i]; y[i] += winner[i] == tap ? p : 0; }
     }
+
+    FOR_EACH_CPU static void add_where_close(
+        float* restrict dx, const float* dy, const float* x, const float* y, int64_t n
+    ) {
+        for (int64_t i = 0; i < n; i++) { float p = dy[i]; dx[i] += fabsf(x[i] - y[i]) < 1e-5f ? p : 0; }
+    }
     """
+    void prefetch "__builtin_prefetch" (const void*) noexcept nogil
+    void add_where_close(float*, const float*, const float*, const float*, int64_t) noexcept nogil
     void calculate(int, float*, const float*, const float*, const float*, int) noexcept nogil
     void load_floats(float*, const float*, int, int, int64_t, int) noexcept nogil
     void load_truths(float*, const char*, int, int, int64_t, int) noexcept nogil

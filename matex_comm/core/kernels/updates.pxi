@@ -25,7 +25,6 @@ cdef extern from *:
     """
     void stream(float*, const float*, int) noexcept nogil
     void end_streams() noexcept nogil
-    void prefetch "__builtin_prefetch" (const void*) noexcept nogil
 
 cdef enum:
     ALL_ROWS = 2  # the op's flag

@@ -53,7 +53,7 @@ def agreed(
             plan = partition.partition(read(), attempt, identities)
         if len(set(job.numbers(plan.signature if plan else 0, _WHAT))) == 1:
             if plan and not on_gpu and settings.current().kernels == "auto":
-                kernels.improve(plan)
+                plan = _improved(plan, name)
             steps.note_plan(plan)
             return plan
     log.notice(
@@ -61,6 +61,14 @@ def agreed(
         "over a set, or a constant taken from the clock or from a directory listing."
     )
     return None
+
+
+def _improved(plan: partition.Plan, name: str) -> partition.Plan | None:
+    is_done = False
+    with or_whole(name):
+        kernels.improve(plan)
+        is_done = True
+    return plan if all(world.current().numbers(is_done, _WHAT)) else None
 
 
 @contextlib.contextmanager

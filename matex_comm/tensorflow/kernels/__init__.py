@@ -6,7 +6,7 @@ from matex_comm.runtime import world
 from matex_comm.tensorflow import partition, private
 from matex_comm.tensorflow.graphs import ir, reading
 from matex_comm.tensorflow.graphs.ir import Graph, Node
-from matex_comm.tensorflow.kernels import forms, fusion, trials
+from matex_comm.tensorflow.kernels import forms, fusion, order, trials
 
 _MOST_THREADS = 2  # of a rank for which a formula, on one thread, beats TensorFlow's ops
 
@@ -26,6 +26,8 @@ def improve(plan: partition.Plan) -> None:
     if plan.graph.template and world.current().threads <= _MOST_THREADS:
         for graph in graphs:
             fusion.fuse(graph, _is_open, plan.origins)
+            if world.current().threads == 1:
+                order.one_at_a_time(graph)
 
 
 def _is_open(node: Node) -> bool:

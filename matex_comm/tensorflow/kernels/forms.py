@@ -29,7 +29,12 @@ _DEPTHWISE = {
     "DepthwiseConv2dNative" + end: role
     for role, end in enumerate(["", "BackpropInput", "BackpropFilter"])
 }
-_POOLING = "MaxPoolGrad"
+_POOLINGS = ("MaxPoolGrad", "MaxPool3DGrad")
+CORE_OPS = {
+    **dict.fromkeys(_PRODUCTS, "CoreProduct"),
+    **dict.fromkeys(_CONVOLUTIONS, "CoreConvolution"),
+    **dict.fromkeys(_POOLINGS, "CoreMaxPoolGrad"),
+}
 _FEWEST, _MOST = 1 << 20, 1 << 26  # multiply-adds: that are worth a trial, and that one needs
 _POOLING_COST = 16  # multiply-adds in the time of one of its comparisons
 _LEAST_LENGTH, _FEWEST_POSITIONS = 256, 1024  # below which a trial would say little
@@ -46,7 +51,6 @@ class Problem(NamedTuple):
     onednn: str  # the name of oneDNN's op; empty if that cannot serve
 
     def forms(self) -> list[str]:
-        """In the order of preference."""
         return [CORE] * bool(self.program) + [ONEDNN] * bool(self.onednn) + [STOCK]
 
     def node(self, inputs: Sequence[Value]) -> Node:
@@ -62,7 +66,7 @@ def problem(node: Node, shapes: Sequence[Sizes]) -> Problem | None:
         return _product(node, *shapes[:2])
     if not node.attr("data_format", "").endswith("C"):
         return None
-    if node.op == _POOLING:
+    if node.op in _POOLINGS:
         return _pooling(node, shapes[0])
     role = (_CONVOLUTIONS | _DEPTHWISE).get(node.op)
     if role is None:
@@ -73,25 +77,41 @@ def problem(node: Node, shapes: Sequence[Sizes]) -> Problem | None:
 
 def restate(graph: Graph, choices: Mapping[Node, tuple[Problem, str]]) -> None:
     nodes, graph.nodes = graph.nodes, []
-    b = Builder(graph)
+    b, changes = Builder(graph), dict[Value, Value]()
     for node in nodes:
+        node.inputs = [changes.get(value, value) for value in node.inputs]
         if node in choices:
-            give_form(b, node, *choices[node])
-        b.add(node)
+            changes[node.outputs[0]] = write(b, node, *choices[node])
+        else:
+            b.add(node)
+    graph.outputs = [changes.get(value, value) for value in graph.outputs]
 
 
-def give_form(b: Builder, node: Node, problem: Problem, form: str) -> None:
-    """Before the node is added."""
+def write(b: Builder, node: Node, problem: Problem, form: str) -> Value:
+    """Change the node to this form and add it. Returns what stands for its result."""
     if form == ONEDNN:
         known = {attr.name for attr in private.op_definition(problem.onednn).attr}
         node.op = problem.onednn
         node.attrs = {name: value for name, value in node.attrs.items() if name in known}
         node.set(_kernel=private.ONEDNN_LABEL)
+        if problem.op == "Conv2D":
+            return _on_two_rows(b, node)
     elif form == CORE:
-        is_product, is_pooling = node.op in _PRODUCTS, node.op == _POOLING
-        node.op = "Core" + ("Product" if is_product else _POOLING if is_pooling else "Convolution")
+        node.op = CORE_OPS[node.op]
         node.attrs = {"Tin": ir.types_of(node.inputs), "Tout": ir.types_of(node.outputs)}
         node.inputs = [b.constant(problem.program, tf.int64), *node.inputs]
+    return b.add(node).outputs[0]
+
+
+def _on_two_rows(b: Builder, node: Node) -> Value:
+    """oneDNN may take 700 times as long for one image, as a last batch can leave a rank. With
+    more, neither the padding nor the slice copies anything."""
+    rows = b.item(b("Shape", node.inputs[0]), 0)
+    added = b("Maximum", b("Sub", b.constant(2), rows), b.constant(0))
+    margins = b("Mul", added, b.constant([[0, 1], [0, 0], [0, 0], [0, 0]]))
+    node.inputs[0] = b("Pad", node.inputs[0], margins)
+    sizes = b("Pack", [rows, *[b.constant(-1)] * 3])
+    return b("Slice", b.add(node).outputs[0], b.constant([0] * 4), sizes)
 
 
 def _attrs(node: Node) -> tuple[tuple[str, bytes], ...]:
@@ -177,7 +197,7 @@ class _Window(NamedTuple):
         sizes = list(map(max, x[:-1], least))
         if positions() * cost < _FEWEST:
             return None
-        for axis, floor in enumerate([1, *(4 * reach for reach in self.reaches())]):
+        for axis, floor in enumerate([2, *(4 * reach for reach in self.reaches())]):
             while positions() > max(2 * _FEWEST_POSITIONS, _MOST // cost) and sizes[axis] > floor:
                 sizes[axis] = (sizes[axis] + 1) // 2
         return *sizes, x[-1]
@@ -193,6 +213,7 @@ def _convolution(node: Node, role: int, x: Sizes, kernel: Sizes) -> Problem | No
     y = trial[0], *window.result(trial[1:-1]), math.prod(kernel[-1 - is_depthwise :])
     # For a map smaller than the kernel, oneDNN falls back on code that is 100 times slower.
     suits = all(length >= reach for length, reach in zip(trial[1:], reaches))
+    suits &= (trial[0] > 1 or node.op != "Conv2D") and not node.attr("explicit_paddings")
     return Problem(
         node.op,
         _attrs(node),
@@ -207,6 +228,8 @@ def _pooling(node: Node, x: Sizes) -> Problem | None:
     first, *extents, last = node.attr("ksize")
     window = _Window.of(node, tuple(extents))
     if not (window and first == last == 1) or node.attr("explicit_paddings"):
+        return None
+    if len(x) == 5 and private.uses_onednn():  # it shares a volume's ties out otherwise
         return None
     if not (trial := window.trial(x, _POOLING_COST * x[-1] * math.prod(extents))):
         return None

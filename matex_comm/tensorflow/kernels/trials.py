@@ -2,18 +2,15 @@
 
 import functools
 import importlib.util
-import math
-import os
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 from matex_comm import _core
-from matex_comm.runtime import log, world
+from matex_comm.runtime import cores, world
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.graphs import ir, writing
 from matex_comm.tensorflow.graphs.ir import Builder, Graph
@@ -23,7 +20,9 @@ from matex_comm.tensorflow.private import Tensor
 
 _WHAT = "the choice of kernels"
 _ROUNDS = 3
-_MARGIN = 1.05  # by which a form must beat one that we prefer
+_SET_UP_SECONDS = 0.01  # that a first run may spend before its op
+# They keep close calls from changing between runs. TensorFlow's forms lose most on large tensors.
+_HANDICAPS = {forms.CORE: 1.0, forms.ONEDNN: 1.05, forms.STOCK: 1.15}
 _HOPELESS = 1.5  # times the best time, after which a form has no further round
 _TOLERANCE = 1e-3  # of the largest value
 
@@ -50,32 +49,27 @@ def _load_blas() -> None:
     """A copy of our own, with no threads, so that NumPy's keeps the pool that the script wants."""
     spec = importlib.util.find_spec("scipy_openblas32")
     assert spec and spec.origin
-    with mock.patch.dict(os.environ, OPENBLAS_NUM_THREADS="1"):
+    with cores.one_blas_thread():
         _core.use_blas(Path(spec.origin).parent / "lib/libscipy_openblas.so", "scipy_cblas_sgemm")
 
 
 def _try(problem: Problem) -> str:
     """A form counts only if it gives TensorFlow's result."""
-    inputs, runs, results = _inputs(problem), {}, {}
-    for form in reversed(problem.forms()):
+    inputs, runs, seconds, results = _inputs(problem), {}, {}, {}
+    for form in problem.forms():
         try:
-            run = functools.partial(_written(problem, form, inputs), inputs)
-            results[form] = private.view_of(run()[0])
+            runs[form] = functools.partial(_written(problem, form, inputs), inputs)
+            seconds[form], results[form] = _time(runs[form])
         except tf.errors.OpError:
             if form == forms.STOCK:  # the script must get this error too
                 return form
-            continue
-        if _agree(results[form], results[forms.STOCK]):
-            runs[form] = run
-    seconds = dict.fromkeys(reversed(runs), math.inf)
-    for _ in range(_ROUNDS if len(runs) > 1 else 0):
-        best = min(seconds.values())
-        for form in [form for form in seconds if seconds[form] <= _HOPELESS * best]:
-            seconds[form] = min(seconds[form], _time(runs[form]))
-    times = ", ".join(f"{form} {1e3 * each:.2f} ms" for form, each in seconds.items())
-    log.info(f"{problem.op} of {problem.shapes[:2]}: {times}") if os.environ.get("KLOG") else 0
-    best = min(seconds.values())
-    return next((form for form in seconds if seconds[form] <= _MARGIN * best), forms.STOCK)
+    seconds = {f: seconds[f] for f in results if _agree(results[f], results[forms.STOCK])}
+    for slack in (_SET_UP_SECONDS, *[0] * (_ROUNDS - 1)):
+        limit = _HOPELESS * min(seconds.values()) + slack
+        hopeful = [form for form in seconds if seconds[form] <= limit]
+        for form in hopeful if len(hopeful) > 1 else ():
+            seconds[form] = min(seconds[form], _time(runs[form])[0])
+    return min(seconds, key=lambda form: seconds[form] * _HANDICAPS[form])
 
 
 def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
@@ -83,16 +77,16 @@ def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
     return ours.shape == theirs.shape and bool(np.abs(ours - theirs).max() <= limit)
 
 
-def _time(run: Callable[[], object]) -> float:
+def _time(run: Callable[[], list[Tensor]]) -> tuple[float, np.ndarray]:
     """Where another process has had the core meanwhile, the CPU time is the shorter."""
     wall, cpu = time.perf_counter(), time.process_time()
-    run()
-    return min(time.perf_counter() - wall, time.process_time() - cpu)
+    [result] = run()
+    return min(time.perf_counter() - wall, time.process_time() - cpu), private.view_of(result)
 
 
 def _inputs(problem: Problem) -> list[Tensor]:
     place, dtype = problem.lengths or (-1, tf.int32)
-    noise = np.random.default_rng(0).random(1 << 13, np.float32)[3:] - 0.5
+    noise = np.random.default_rng(0).integers(-8, 9, 8191).astype(np.float32)  # with ties
     return [
         private.adopt_array(np.array(shape, dtype.as_numpy_dtype), dtype)
         if number == place
@@ -104,6 +98,5 @@ def _inputs(problem: Problem) -> list[Tensor]:
 def _written(problem: Problem, form: str, inputs: list[Tensor]) -> writing.Registered:
     graph = Graph([ir.argument(f"input_{n}", each.dtype) for n, each in enumerate(inputs)])
     b, node = Builder(graph), problem.node([arg.outputs[0] for arg in graph.args])
-    forms.give_form(b, node, problem, form)
-    graph.outputs = b.add(node).outputs
+    graph.outputs = [forms.write(b, node, problem, form)]
     return writing.Registered(graph)

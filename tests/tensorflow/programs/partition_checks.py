@@ -24,12 +24,13 @@ from matex_comm.runtime import log, world
 from matex_comm.serving import orders
 from matex_comm.tensorflow.calls import functions
 from matex_comm.tensorflow.graphs import products
+from matex_comm.tensorflow.kernels import forms, trials
 from matex_comm.tensorflow.partition import rules
-from matex_comm.tensorflow.partition.emission import taps
 from matex_comm.tensorflow.partition.planning import costs, meshes
 from matex_comm.tensorflow.partition.rules import base, draws
 
 SIZE = world.current().size
+USUAL_FEWEST, TRY = forms._FEWEST, trials._try
 RULED = set(rules.RULES)
 divided, windowed, shifted, notices = set(), set(), set(), []
 
@@ -64,8 +65,11 @@ def prepare():
         world.current().cores = [1, 3, 1, 2, 8]
 
 
-def set_taps(fewest_weights, most_positions):
-    taps._FEWEST_WEIGHTS, taps._MOST_POSITIONS = fewest_weights, most_positions
+def prefer(form):
+    """Even for the smallest op. None restores the usual choice."""
+    forms._FEWEST = 0 if form else USUAL_FEWEST
+    trials._try = (lambda each: form if form in each.forms() else forms.STOCK) if form else TRY
+    trials._chosen.clear()
 
 
 def everywhere(function, *args):
@@ -152,24 +156,23 @@ def check_exact(number):
     assert _core.statistics()["divided_arithmetic"] > before or isinstance(want[0], str)
 
 
-def check_taps(number):
-    """A convolution and its gradients, written as products of matrices."""
+def check_kernels(number):
+    """A convolution and its gradients, by the core or by oneDNN. Ranks get one row, or none."""
     dice = partition_ops.Dice([SIZE, number])
     kernel, strides = ([dice.one_of(1, 2, 3) for _ in range(2)] for _ in range(2))
     padding, size = dice.one_of("SAME", "SAME", "VALID"), [dice.one_of(1, 2, 4, 5) for _ in kernel]
     size = list(map(max, size, kernel)) if padding == "VALID" else size
     function, inputs = partition_ops.with_gradients(
         lambda x, w: tf.nn.conv2d(x, w, strides, padding),
-        [dice.values([7, *size, 3]), dice.values([*kernel, 3, 2])],
+        [dice.values([dice.one_of(1, 3, 7), *size, 3]), dice.values([*kernel, 3, 2])],
     )
     specs = [tf.TensorSpec(x.shape) for x in inputs]
     for place in (0, 2) if number % 2 else ():
         specs[place] = tf.TensorSpec([None, *inputs[place].shape[1:]])
-    usual = taps._FEWEST_WEIGHTS, taps._MOST_POSITIONS
-    everywhere(set_taps, 1, 9999)
-    with mock.patch.object(taps, "write", wraps=taps.write) as write:
+    everywhere(prefer, forms.ONEDNN if number % 4 > 1 else forms.CORE)
+    with mock.patch.object(forms, "write", wraps=forms.write) as write:
         got = tf.function(function, input_signature=specs, autograph=False)(*inputs)
-    everywhere(set_taps, *usual)
+    everywhere(prefer, None)
     assert write.call_count == 3
     compare(got, function(*map(tf.constant, inputs)), 2e-5)
 
@@ -204,14 +207,14 @@ def names(size):
         *partition_ops.MAKERS,
         *(f"graph {n}" for n in range(size % 2, len(partition_graphs.MOVES), step)),
         *(f"exact {n}" for n in range(size % 2, len(partition_exact.MOVES), step)),
-        *(f"taps {n}" for n in range(40 // size)),
+        *(f"kernels {n}" for n in range(40 // size)),
         *(f"windows {n}" for n in range((4 if size == 2 else 2) * len(partition_windows.MAKERS))),
     ]
 
 
 def main():
     path, *chosen = sys.argv[1:]
-    checks = {"graph": check_graph, "exact": check_exact, "taps": check_taps}
+    checks = {"graph": check_graph, "exact": check_exact, "kernels": check_kernels}
     checks, failures = checks | {"windows": check_windows}, {}
     everywhere(prepare)
     tf.random.set_seed(1)

@@ -24,7 +24,7 @@ from matex_comm.tensorflow.partition.placements import WHOLE, Layout, Partial, S
 from matex_comm.tensorflow.partition.planning import variables
 from matex_comm.tensorflow.partition.rules import HEAVY, Rule, Site
 
-_TIMED = {*HEAVY, "MaxPoolGrad"}  # for which there may be a choice of kernels
+_TIMED = {*HEAVY, "MaxPoolGrad", "MaxPool3DGrad"}  # for which there may be a choice of kernels
 
 
 def _in_float32(site: Site) -> Site:
