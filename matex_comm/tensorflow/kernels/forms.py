@@ -94,8 +94,8 @@ def write(b: Builder, node: Node, problem: Problem, form: str) -> Value:
         node.op = problem.onednn
         node.attrs = {name: value for name, value in node.attrs.items() if name in known}
         node.set(_kernel=private.ONEDNN_LABEL)
-        if problem.op == "Conv2D":
-            return _on_two_rows(b, node)
+        if problem.op not in _PRODUCTS and not problem.lengths:
+            return _on_enough_rows(b, node, 1 + (problem.op == "Conv2D"), len(problem.shapes[0]))
     elif form == CORE:
         node.op = CORE_OPS[node.op]
         node.attrs = {"Tin": ir.types_of(node.inputs), "Tout": ir.types_of(node.outputs)}
@@ -103,15 +103,15 @@ def write(b: Builder, node: Node, problem: Problem, form: str) -> Value:
     return b.add(node).outputs[0]
 
 
-def _on_two_rows(b: Builder, node: Node) -> Value:
-    """oneDNN may take 700 times as long for one image, as a last batch can leave a rank. With
-    more, neither the padding nor the slice copies anything."""
+def _on_enough_rows(b: Builder, node: Node, fewest: int, rank: int) -> Value:
+    """oneDNN gives the convolution of no rows a wrong shape, and may take 700 times as long for one
+    image, which a last batch can leave a rank. With enough rows, nothing here copies."""
     rows = b.item(b("Shape", node.inputs[0]), 0)
-    added = b("Maximum", b("Sub", b.constant(2), rows), b.constant(0))
-    margins = b("Mul", added, b.constant([[0, 1], [0, 0], [0, 0], [0, 0]]))
+    added = b("Maximum", b("Sub", b.constant(fewest), rows), b.constant(0))
+    margins = b("Mul", added, b.constant([[0, 1], *[[0, 0]] * (rank - 1)]))
     node.inputs[0] = b("Pad", node.inputs[0], margins)
-    sizes = b("Pack", [rows, *[b.constant(-1)] * 3])
-    return b("Slice", b.add(node).outputs[0], b.constant([0] * 4), sizes)
+    sizes = b("Pack", [rows, *[b.constant(-1)] * (rank - 1)])
+    return b("Slice", b.add(node).outputs[0], b.constant([0] * rank), sizes)
 
 
 def _attrs(node: Node) -> tuple[tuple[str, bytes], ...]:
