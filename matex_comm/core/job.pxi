@@ -82,7 +82,7 @@ cdef struct List:  # bytes that grow at the end
 
 cdef struct Counters:
     int64_t collectives, buckets, rounds, messages, bytes_sent, waited_ns, gradient_bytes
-    int64_t repairs, pinned_bytes, unpinned_bytes, allocations
+    int64_t repairs, posted_ahead, pinned_bytes, unpinned_bytes, allocations
     int64_t first_rows  # see `take_rows`
     double divided_arithmetic, arithmetic  # multiply-adds
 

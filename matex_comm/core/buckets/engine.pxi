@@ -367,8 +367,15 @@ def tune(int64_t segment_bytes, int window, int compression):
     engine.window = min(window, MAX_IN_FLIGHT)
 
 
+cdef void wake_progress() noexcept nogil:
+    pthread_mutex_lock(&engine.lock)
+    pthread_cond_signal(&engine.work)
+    pthread_mutex_unlock(&engine.lock)
+    ring(&watch.bells.buckets, job.local_rank)
+
+
 def make_progress(long pause_microseconds):
-    """Move buckets along while the caller computes, until `stop_progress`. Run it in a thread."""
+    """Move sums along while the caller computes, until `stop_progress`. Run it in a thread."""
     cdef int64_t heard
     cdef bint polls
     with nogil:
@@ -377,10 +384,11 @@ def make_progress(long pause_microseconds):
         while not engine.stopping:
             heard = load_acquire(&watch.bells.buckets.rings)
             advance()
-            if engine.oldest == counters.buckets:
+            polls = help_merger()
+            if engine.oldest == counters.buckets and not polls:
                 pthread_cond_wait(&engine.work, &engine.lock)
                 continue
-            polls = engine.awaits_mpi
+            polls |= engine.awaits_mpi
             pthread_mutex_unlock(&engine.lock)
             if polls:
                 nap(pause_microseconds * MICROSECOND)

@@ -5,6 +5,8 @@
 # merges the result with the other hosts' by recursive doubling, and leaves it in the bulletin for
 # its host to read. A small sum, gather or broadcast travels in the digests, and needs no more.
 #
+# A small sum may be posted ahead. The rank then computes while its digest travels.
+#
 # A rank that has failed sends ABORT in place of its next signature. So all ranks learn of it in the
 # same exchange, and nothing needs cancelling. From then on each collective returns False at once,
 # until `settle` has made the ranks level again.
@@ -60,6 +62,23 @@ cdef struct Aborts:
     bint is_known  # this rank has seen ABORT, and has not settled yet
     int64_t settled  # how many there have been before
 
+cdef enum Arrival:  # what becomes of the digest from another host
+    NONE_COMES
+    REPLACES
+    COMES_FIRST
+    COMES_LAST
+
+cdef struct Trade:  # of digests with another host
+    int host
+    bint sends
+    Arrival arrival
+
+cdef struct Merger:  # of a host's digest with the others'
+    Trade[34] trades
+    int count
+    int done  # trades; -1 until the host's ranks have arrived
+    bint is_trading, is_due
+
 cdef struct Lockstep:
     pthread_mutex_t lock  # held from `enter` to `leave`, and it guards all that follows
     Channel channel
@@ -69,6 +88,8 @@ cdef struct Lockstep:
     Post* posts
     Digest* bulletin
     Digest* incoming  # from another host
+    Merger merger
+    uint64_t ahead  # the signature of a sum that is posted and not yet awaited; 0 if none
     Header* headers  # by rank, from the latest exchange of notes
     int64_t digest_bytes  # the most that one takes
     Buffer[2 * MAX_LOCAL_RANKS] outboxes  # written before an exchange, and read after it
@@ -99,13 +120,22 @@ cdef int open_lockstep(Channel channel) except -1:
     lockstep.bulletin = <Digest*>(lockstep.posts + job.local_size)
     lockstep.incoming = <Digest*>open_region(PRIVATE, lockstep.digest_bytes)
     lockstep.headers = <Header*>open_region(PRIVATE, job.size * sizeof(Header))
+    plan_trades(&lockstep.merger)
     return 0
 
 
-cdef void enter(const char* what) noexcept nogil:
+cdef bint enter_posted(const char* what, uint64_t signature) noexcept nogil:
+    """Returns whether this sum was posted ahead. Its result is then in the bulletin."""
+    cdef uint64_t ahead
     pthread_mutex_lock(&lockstep.lock)
     counters.collectives += 1
     begin_wait(what)
+    ahead, lockstep.ahead = lockstep.ahead, 0
+    return ahead and await_bulletin() and ahead == signature
+
+
+cdef void enter(const char* what) noexcept nogil:
+    enter_posted(what, 0)
 
 
 cdef void leave(int64_t sent) noexcept nogil:
@@ -142,15 +172,19 @@ cdef inline void post_message(char* data, int64_t size, int peer, bint sends) no
     counters.messages += sends
 
 
+cdef void keep_polling(int64_t tests) noexcept nogil:
+    if lockstep.requests.error:
+        halt(MPI_FAILED, lockstep.requests.error)
+    if tests % 4 == 0:  # MPI may take several to see one message
+        help_buckets()
+        give_way(True)
+
+
 cdef void complete_messages() noexcept nogil:
     cdef int64_t tests = 0
     while not have_completed(&lockstep.requests):
-        if lockstep.requests.error:
-            halt(MPI_FAILED, lockstep.requests.error)
         tests += 1
-        if tests % 4 == 0:  # MPI may take several to see one message
-            help_buckets()
-            give_way(True)
+        keep_polling(tests)
 
 
 cdef void await_count(Count* count, int64_t value) noexcept nogil:
@@ -189,55 +223,82 @@ cdef inline int leader_of(int host) noexcept nogil:
     return rank_at(host, ranks_on(host) - 1)
 
 
-cdef void trade_digests(int host, bint sends, bint receives) noexcept nogil:
-    cdef Digest* mine = lockstep.bulletin
-    cdef int peer = leader_of(host)
-    if receives:
-        post(&lockstep.requests, False, <char*>lockstep.incoming, lockstep.digest_bytes, peer, 1, &lockstep.channel)
-    if sends:
-        post(&lockstep.requests, True, <char*>mine, sizeof(Digest) + mine.size, peer, 1, &lockstep.channel)
-    if mine.has_rank_0:
-        end_idling()
-    complete_messages()
-
-
-cdef void merge_with_other_hosts() noexcept nogil:
-    """Both of a pair merge in the same order, and so get the same bits. A host past the largest
-    power of two leaves its part to one below it."""
+cdef void plan_trades(Merger* merger) noexcept nogil:
+    """Recursive doubling. Both of a pair merge in the same order, and so get the same bits. A host
+    past the largest power of two leaves its part to one below it."""
     cdef int host = host_of(job.rank), paired = 1, distance = 1
+    cdef Trade* trade = merger.trades
     while 2 * paired <= job.hosts:
         paired *= 2
     if host >= paired:
-        trade_digests(host - paired, True, True)
-        copy_digest(lockstep.bulletin, lockstep.incoming)
+        trade[0], merger.count = Trade(host - paired, True, REPLACES), 1
         return
-    if host + paired < job.hosts:
-        trade_digests(host + paired, False, True)
-        merge(lockstep.bulletin, lockstep.incoming)
+    trade[0] = Trade(host + paired, False, COMES_LAST)
+    trade += host + paired < job.hosts
     while distance < paired:
-        trade_digests(host ^ distance, True, True)
-        if host & distance:
-            merge(lockstep.incoming, lockstep.bulletin)
-            copy_digest(lockstep.bulletin, lockstep.incoming)
-        else:
-            merge(lockstep.bulletin, lockstep.incoming)
-        distance *= 2
-    if host + paired < job.hosts:
-        trade_digests(host + paired, True, False)
+        trade[0] = Trade(host ^ distance, True, COMES_FIRST if host & distance else COMES_LAST)
+        trade, distance = trade + 1, 2 * distance
+    trade[0] = Trade(host + paired, True, NONE_COMES)
+    merger.count = trade - merger.trades + (host + paired < job.hosts)
 
 
-cdef void publish() noexcept nogil:
+cdef void begin_trade(Trade* trade) noexcept nogil:
+    cdef Digest* mine = lockstep.bulletin
+    cdef int peer = leader_of(trade.host)
+    if trade.arrival != NONE_COMES:
+        post(&lockstep.requests, False, <char*>lockstep.incoming, lockstep.digest_bytes, peer, 1, &lockstep.channel)
+    if trade.sends:
+        post(&lockstep.requests, True, <char*>mine, sizeof(Digest) + mine.size, peer, 1, &lockstep.channel)
+    if mine.has_rank_0:
+        end_idling()
+
+
+cdef void end_trade(Trade* trade) noexcept nogil:
+    if trade.arrival == COMES_LAST:
+        merge(lockstep.bulletin, lockstep.incoming)
+    elif trade.arrival == COMES_FIRST:
+        merge(lockstep.incoming, lockstep.bulletin)
+    if trade.arrival == REPLACES or trade.arrival == COMES_FIRST:
+        copy_digest(lockstep.bulletin, lockstep.incoming)
+
+
+cdef void merge_on() noexcept nogil:
+    """As far as it can without waiting. At the end it publishes the bulletin."""
+    cdef Merger* merger = &lockstep.merger
     cdef int local_rank
-    copy_digest(lockstep.bulletin, mailbox(0))
-    for local_rank in range(1, job.local_size):
-        merge(lockstep.bulletin, mailbox(local_rank))
-    merge_with_other_hosts()
+    if merger.done < 0:
+        if load_acquire(&lockstep.board.arrivals.value) < lockstep.exchanges * job.local_size:
+            return
+        copy_digest(lockstep.bulletin, mailbox(0))
+        for local_rank in range(1, job.local_size):
+            merge(lockstep.bulletin, mailbox(local_rank))
+        merger.done = 0
+    while merger.done < merger.count:
+        if not merger.is_trading:
+            begin_trade(&merger.trades[merger.done])
+        merger.is_trading = not have_completed(&lockstep.requests)
+        if merger.is_trading:
+            return
+        end_trade(&merger.trades[merger.done])
+        merger.done += 1
+    merger.is_due = False
     store_release(&lockstep.board.published.value, lockstep.exchanges)
     ring(&watch.bells.waits, EVERYONE)
 
 
-cdef bint exchange_digests(uint64_t signature, int64_t size, int scalar) noexcept nogil:
-    """Once the payload is in this rank's mailbox, and if no abort is known. Fills the bulletin."""
+cdef bint help_merger() noexcept nogil:
+    """For the thread that makes progress. Returns whether a sum that was posted ahead needs more."""
+    if not (lockstep.ahead and lockstep.merger.is_due):
+        return False
+    if pthread_mutex_trylock(&lockstep.lock) == 0:
+        if lockstep.ahead and lockstep.merger.is_due:
+            merge_on()
+        pthread_mutex_unlock(&lockstep.lock)
+    return True
+
+
+cdef void post_digest(uint64_t signature, int64_t size, int scalar) noexcept nogil:
+    """Once the payload is in this rank's mailbox, and if no abort is known."""
     cdef Digest* digest = mailbox(job.local_rank)
     cdef bint is_last
     digest.signature, digest.size, digest.scalar = signature, size, scalar
@@ -246,17 +307,26 @@ cdef bint exchange_digests(uint64_t signature, int64_t size, int scalar) noexcep
     lockstep.exchanges += 1
     counters.messages += 1
     is_last = atomic_add(&lockstep.board.arrivals.value, 1) + 1 == lockstep.exchanges * job.local_size
-    if job.hosts == 1 and is_last:
-        publish()
-    elif job.hosts > 1 and job.local_rank == job.local_size - 1:
+    lockstep.merger.done = -1
+    lockstep.merger.is_due = is_last if job.hosts == 1 else job.local_rank == job.local_size - 1
+    if lockstep.merger.is_due:
+        merge_on()
+    elif is_last:
+        ring(&watch.bells.waits, job.local_size - 1)
+
+
+cdef bint await_bulletin() noexcept nogil:
+    """False after an abort."""
+    cdef Digest* digest = lockstep.bulletin
+    cdef int64_t tests = 0
+    if lockstep.merger.is_due:
         await_count(&lockstep.board.arrivals, lockstep.exchanges * job.local_size)
-        publish()
-    else:
-        if is_last:
-            ring(&watch.bells.waits, job.local_size - 1)
-        await_count(&lockstep.board.published, lockstep.exchanges)
+    while lockstep.merger.is_due:
+        tests += 1
+        keep_polling(tests)
+        merge_on()
+    await_count(&lockstep.board.published, lockstep.exchanges)
     end_idling()
-    digest = lockstep.bulletin
     if digest.is_aborted:
         aborts.is_known = True
         let_go_of_members()
@@ -278,7 +348,8 @@ cdef bint exchange(uint64_t signature, int64_t value, const char* data, int64_t 
         return False
     note[0] = Note(job.rank, <int32_t>size, value)
     copy(note + 1, data, size)
-    if not exchange_digests(signature, sizeof(Note) + round_up(size, 8), 0):
+    post_digest(signature, sizeof(Note) + round_up(size, 8), 0)
+    if not await_bulletin():
         return False
     note = <Note*>payload(lockstep.bulletin)
     for i in range(job.size):

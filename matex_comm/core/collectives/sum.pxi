@@ -23,18 +23,35 @@ cdef inline void copy_or_zero(char* to, const char* x, int64_t size) noexcept no
         copy(to, x, size)
 
 
-cdef void sum_small(Term* terms, int count, int scalar, uint64_t signature) noexcept nogil:
-    """Terms that fit in a digest together."""
-    cdef int64_t at = 0
+cdef uint64_t signature_of(Term* terms, int count, int dtype, int64_t* size) noexcept nogil:
+    """Also adds up their sizes."""
+    cdef uint64_t signature = mix(SUM, dtype)
     cdef int i
     for i in range(count):
-        copy_or_zero(payload(mailbox(job.local_rank)) + at, terms[i].x, terms[i].size)
-        at += terms[i].size
-    if exchange_digests(signature, at, scalar):
-        at = 0
-        for i in range(count):
-            copy(terms[i].out, payload(lockstep.bulletin) + at, terms[i].size)
-            at += terms[i].size
+        signature, size[0] = mix(signature, terms[i].size), size[0] + terms[i].size
+    return signature | 1
+
+
+cdef void post_terms(Term* terms, int64_t size, int scalar, uint64_t signature) noexcept nogil:
+    """Terms that fit in a digest together."""
+    copy_terms(payload(mailbox(job.local_rank)), terms, 0, 0, size, PACK, scalar)
+    post_digest(signature, size, scalar)
+
+
+cdef void post_ahead(Term* terms, int count, int dtype) noexcept nogil:
+    """Begin a small sum. The next collective must be `sum_terms` on the same terms."""
+    cdef int64_t size = 0
+    cdef uint64_t signature = signature_of(terms, count, dtype, &size)
+    cdef bint needs_help
+    pthread_mutex_lock(&lockstep.lock)
+    if size <= SMALL_BYTES and not (aborts.is_known or lockstep.ahead):
+        post_terms(terms, size, scalar_of(dtype), signature)
+        lockstep.ahead = signature
+        counters.posted_ahead += 1
+    needs_help = lockstep.merger.is_due
+    pthread_mutex_unlock(&lockstep.lock)
+    if needs_help:
+        wake_progress()
 
 
 cdef void copy_terms(char* packed, Term* terms, int64_t first, int64_t low, int64_t high, Way way, int scalar) noexcept nogil:
@@ -78,14 +95,13 @@ cdef void sum_chunk(Term* terms, int64_t first, int64_t size, int scalar, uint64
 
 cdef bint sum_terms(Term* terms, int count, int dtype, const char* what) noexcept nogil:
     """The sum on plain buffers. 16-bit floats must have been widened. False after an abort."""
-    cdef uint64_t signature = mix(SUM, dtype)
     cdef int64_t n, size = 0, at = 0
-    cdef int i
-    for i in range(count):
-        signature, size = mix(signature, terms[i].size), size + terms[i].size
-    enter(what)
+    cdef uint64_t signature = signature_of(terms, count, dtype, &size)
+    if not enter_posted(what, signature) and size <= SMALL_BYTES and not aborts.is_known:
+        post_terms(terms, size, scalar_of(dtype), signature)
+        await_bulletin()
     if size <= SMALL_BYTES and not aborts.is_known:
-        sum_small(terms, count, scalar_of(dtype), signature)
+        copy_terms(payload(lockstep.bulletin), terms, 0, 0, size, UNPACK, 0)
     while size > SMALL_BYTES and at < size and not aborts.is_known:
         n = min(size - at, <int64_t>CHUNK_BYTES)
         sum_chunk(terms, at, n, scalar_of(dtype), signature)

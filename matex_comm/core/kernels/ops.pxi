@@ -70,7 +70,7 @@ cdef void gather_kernel(void* state, void* context) noexcept nogil:
     tf.DeleteTensor(x.handle)
 
 
-cdef void sum_kernel(void* state, void* context) noexcept nogil:
+cdef void run_sum(Kernel* kernel, void* context, bint is_ahead) noexcept nogil:
     """Several tensors of one type, in one collective."""
     cdef Span span
     cdef Tensor x
@@ -79,18 +79,30 @@ cdef void sum_kernel(void* state, void* context) noexcept nogil:
     if not read_value(context, 1, &span, sizeof(Span)):
         return
     if span.parts <= 1:
-        pass_through(context, 2)
+        pass_through(context, count + 2 if is_ahead else 2)
         return
     terms = <Term*>allocate(count * sizeof(Term))
     while read < count and read_input(context, read + 2, &x):
-        terms[read] = Term(new_output(context, read, &x), x.data, bytes_from(&x, 0))
+        terms[read] = Term(NULL, x.data, bytes_from(&x, 0))
+        if not is_ahead:
+            terms[read].out = new_output(context, read, &x)
         if is_replica(&span):
             terms[read].x = NULL
         tf.DeleteTensor(x.handle)  # the context keeps the memory
         read += 1
-    if read == count and not sum_terms(terms, count, x.dtype, (<Kernel*>state).what):
+    if read == count and is_ahead:
+        post_ahead(terms, count, x.dtype)
+    elif read == count and not sum_terms(terms, count, x.dtype, kernel.what):
         gave_up(context)
     free(terms)
+
+
+cdef void sum_kernel(void* state, void* context) noexcept nogil:
+    run_sum(<Kernel*>state, context, False)
+
+
+cdef void post_kernel(void* state, void* context) noexcept nogil:
+    run_sum(<Kernel*>state, context, True)
 
 
 cdef void move_tensor(void* context, Move* move, Tensor* x, const char* what) noexcept nogil:
@@ -243,6 +255,7 @@ def register_ops(path):
     spanned = b"span: int64; x: N * T"
     register(b"MatexGather", gather_kernel, unknown_shapes, rows, b"y: T", one)
     register(b"MatexSum", sum_kernel, same_shapes, spanned, b"y: N * T", many)
+    register(b"MatexPost", post_kernel, unknown_shapes, spanned, b"", many)
     register(b"MatexMove", move_kernel, unknown_shapes, b"box: int64; x: T", b"y: T", one)
     register(b"MatexShare", share_kernel, unknown_shapes, b"x: T", b"y: T", b"T: list(type)")
     window = b"x: T; shape: int32; begin: int32; size: int32"

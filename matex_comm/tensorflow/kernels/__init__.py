@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from matex_comm.runtime import world
+from matex_comm.runtime import settings, world
 from matex_comm.tensorflow import partition, private
 from matex_comm.tensorflow.graphs import ir, reading
 from matex_comm.tensorflow.graphs.ir import Graph, Node
@@ -27,6 +27,8 @@ def improve(plan: partition.Plan) -> None:
         for graph in graphs:
             fusion.fuse(graph, _is_open, plan.origins)
             if world.current().threads == 1:
+                if settings.current().overlap:
+                    order.overlap_sums(graph)
                 order.one_at_a_time(graph)
 
 

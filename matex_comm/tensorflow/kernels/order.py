@@ -1,15 +1,42 @@
 """Fixes the order of a graph's costly ops, for a rank that has one core."""
 
+from matex_comm.tensorflow.graphs import ir
 from matex_comm.tensorflow.graphs.ir import Graph, Node
+from matex_comm.tensorflow.kernels import fusion
 from matex_comm.tensorflow.partition.rules import HEAVY
 
-_OURS = ("Matex", "Core", "_Mkl")
+_NEVER_WAIT = ("MatexCount", "MatexStart")
+
+
+def overlap_sums(graph: Graph) -> None:
+    """Post each sum as early as it can be, if there is a heavy op that it can then travel behind.
+    In backprop that is a kernel's gradient, for which the next normalization does not wait."""
+    nodes, graph.nodes = graph.nodes, []
+    since: list[Node] = []  # the last collective
+    for node in nodes:
+        if node.op == "MatexSum":
+            needed = ir.ancestors([node], within=set(since))
+            if any(_is_heavy(each) for each in since if each not in needed):
+                post = Node("MatexPost", "matex/MatexPost", node.inputs, node.attrs)
+                post.control, node.control = node.control, [post]
+                graph.nodes += [*filter(needed.__contains__, since), post]
+                since = [each for each in since if each not in needed]
+        since.append(node)
+        if node.bodies or (node.op.startswith("Matex") and node.op not in _NEVER_WAIT):
+            graph.nodes += since
+            since = []
+    graph.nodes += since
 
 
 def one_at_a_time(graph: Graph) -> None:
-    """Rank 0 has two threads for its graphs. On one core they would evict each other's data, and
-    one would spin in a collective while the other has work."""
+    """Left to itself, TensorFlow takes them in an order that differs between ranks. Rank 0's two
+    threads would also evict each other's data, and one would spin while the other has work."""
     latest: list[Node] = []
     for node in graph.nodes:
-        if node.op in HEAVY or (node.op.startswith(_OURS) and node.op != "MatexCount"):
+        is_collective = node.op.startswith("Matex") and node.op != "MatexCount"
+        if _is_heavy(node) or is_collective or node.op == fusion.FORMULA:
             node.control, latest = node.control + latest, [node]
+
+
+def _is_heavy(node: Node) -> bool:
+    return node.op in HEAVY or (node.op.startswith(("Core", "_Mkl")) and node.op != fusion.FORMULA)
