@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from matex_comm import _core
-from matex_comm.tensorflow.graphs import reading
+from matex_comm.tensorflow.graphs import ir, reading
 from matex_comm.tensorflow.graphs.ir import ARGUMENT, Builder, Graph, Node, StaticShape, Value
 
 UPDATE = "MatexUpdate"
@@ -39,11 +39,57 @@ def fuse(top: Graph, apart: Callable[[list[int]], bool]) -> None:
             graph.tidy()
 
 
+def take_out(caller: Graph, call: Node) -> None:
+    """Move the update of large variables from a compiled program to just after its call. XLA would
+    have every rank run all of it."""
+    [body], handles = call.bodies, [value for value in call.inputs if value.dtype == tf.resource]
+    if len({*handles}) < len(handles) or any(each.node.op != ARGUMENT for each in handles):
+        return
+    assigns, readers = _assign_once(body, is_program=True), body.readers()
+    tail = set(assigns)
+    for node in filter(_is_elementwise, reversed(body.nodes)):
+        tail.update([node] * tail.issuperset(readers[node.outputs[0]]))
+    b, written = Builder(caller), {node.inputs[0] for node in assigns}
+    outside = dict(zip((arg.outputs[0] for arg in body.args), call.inputs))
+    waiting = [node for node in caller.nodes if call in node.control]
+    reads: list[Node] = []
+
+    def copy(node: Node) -> Node:
+        made = b.copy(node, list(map(fetch, node.inputs)))
+        made.attrs = {key: value for key, value in node.attrs.items() if not key.startswith("_Xla")}
+        made.traced = node.traced
+        outside.update(zip(node.outputs, made.outputs))
+        return made
+
+    def fetch(value: Value) -> Value:
+        if value not in outside and value.node.op == _READ and value.node.inputs[0] in written:
+            reads.append(copy(value.node))
+            reads[-1].control = [call]
+        elif value not in outside:
+            body.outputs.append(value)
+            call.outputs.append(
+                outside.setdefault(value, Value(call, len(call.outputs), value.dtype))
+            )
+        return outside[value]
+
+    writes = [made for made in map(copy, filter(tail.__contains__, body.nodes)) if made.stateful]
+    for node in writes:
+        node.control = [call, *(read for read in reads if read.inputs[0] is node.inputs[0])]
+    for node in waiting:
+        node.control += writes
+    for node in assigns:
+        node.op, node.inputs, node.attrs, node.stateful = "NoOp", [], {}, False
+    call.traced = [value.traced_shape() for value in body.outputs].__getitem__
+    call.set(Tout=ir.types_of(call.outputs))
+    body.tidy()
+    caller.tidy()
+
+
 def _is_large(shape: StaticShape) -> bool:
     return shape is not None and math.prod(size or 0 for size in shape) >= _SMALLEST
 
 
-def _assign_once(graph: Graph) -> dict[Node, None]:
+def _assign_once(graph: Graph, is_program: bool = False) -> dict[Node, None]:
     """Restate each large variable's changes as arithmetic and one assignment, which is returned."""
     uses: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -57,11 +103,14 @@ def _assign_once(graph: Graph) -> dict[Node, None]:
             continue
         later = nodes[nodes.index(writes[0]) : nodes.index(writes[-1]) + 1]
         shape = writes[0].inputs[1].traced_shape()
+        calls = [node for node in nodes[: nodes.index(writes[0])] if node.op == reading.PROGRAM]
         if not (
             _is_large(shape)
             and all(node in writes or node.op == _READ for node in later)
             and all(_is_plain_write(node, shape) for node in writes)
-            and all(node.op in (_READ, "ResourceGather") for node in nodes if node not in later)
+            # XLA fuses a write that it compiles, and may hand its buffer on.
+            and (is_program or not any(reading.COMPILE in node.attrs for node in writes))
+            and all(n.op in (_READ, "ResourceGather") for n in nodes if n not in later + calls)
         ):
             continue
         current = None
@@ -97,8 +146,7 @@ def _assign_once(graph: Graph) -> dict[Node, None]:
 
 def _is_plain_write(node: Node, shape: StaticShape) -> bool:
     value = node.inputs[1]
-    is_compiled = reading.COMPILE in node.attrs  # XLA fuses it, and may hand its buffer on
-    return value.dtype == tf.float32 and value.traced_shape() == shape and not is_compiled
+    return value.dtype == tf.float32 and value.traced_shape() == shape
 
 
 def _is_elementwise(node: Node) -> bool:

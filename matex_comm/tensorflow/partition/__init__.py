@@ -54,6 +54,9 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
     if ranks.on_gpu:
         rounding.restate_scatters(graph)
     elif ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
+        if len(set(ranks.hosts)) < ranks.size:
+            for caller, call in _programs(graph):
+                updates.take_out(caller, call)
         updates.fuse(graph, lambda shape: may_shard and weights.may_shard(shape, ranks.on_one_host))
     if ranks.sources:
         sourcing.mark(graph, ranks.sources)
@@ -63,12 +66,11 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
     for number, node in enumerate(calls):
         node.set(_number=number)
     plan, _ = _divide(graph, graph.args, ranks, identities, may_shard)
-    for caller in plan.graph.graphs():
-        for node in [node for node in caller.nodes if node.op == reading.PROGRAM]:
-            program, prelude = inner[node.attr("_number")]
-            programs.call(caller, node, program.graph)
-            if prelude:
-                preludes.insert(caller, node, prelude)
+    for caller, node in _programs(plan.graph):
+        program, prelude = inner[node.attr("_number")]
+        programs.call(caller, node, program.graph)
+        if prelude:
+            preludes.insert(caller, node, prelude)
     cudnn.restore_reserves(plan.graph)
     if ranks.on_gpu:
         batches.keep_on_host(plan.graph)
@@ -79,6 +81,11 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
         doubt=max(each.doubt for each in (plan, *plans)),
         splits_text=[plan, *plans][-1].splits_text,
     )
+
+
+def _programs(top: Graph) -> list[tuple[Graph, Node]]:
+    """The calls of compiled programs, each with its graph."""
+    return [(each, n) for each in top.graphs() for n in each.nodes if n.op == reading.PROGRAM]
 
 
 def _program(graph: Graph, ranks: Ranks) -> tuple[Plan, Graph | None]:

@@ -53,6 +53,17 @@ def four_normalized_blocks_are_one_program():
 
 
 @case(keras=3)
+def a_programs_large_weights_are_updated_by_the_core():
+    model = around(layers.Dense(90), layers.Dense(70), layers.BatchNormalization())
+    optimizer = keras.optimizers.AdamW(global_clipnorm=1, use_ema=True)
+    with one_program(), plans() as graphs:
+        results = fit(model, data(23, 6), data(23, 2), optimizer=optimizer, options=COMPILED)
+    if world.current().sharers > 1:
+        assert all("MatexUpdate" in {node.op for node in each.walk()} for each in graphs)
+    return results
+
+
+@case(keras=3)
 def a_program_draws_xlas_own_numbers():
     model = around(layers.Dropout(0.4), layers.GaussianNoise(0.3))
     with one_program():
