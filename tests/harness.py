@@ -63,10 +63,12 @@ def everywhere(function, *args):
 def link(byte_seconds):
     """Plans that are made meanwhile take a byte between hosts to need this long."""
     everywhere(on_workers.set_link, byte_seconds)
+    caller.forget_plans()
     try:
         yield
     finally:
         everywhere(on_workers.set_link, 0)
+        caller.forget_plans()
 
 
 def data(*shape, classes=0):
@@ -92,6 +94,7 @@ def around(*middle, inputs=6, outputs=2):
 def plans():
     """Collects the divided graphs that are made meanwhile."""
     graphs, original = [], partition.partition
+    caller.forget_plans()
 
     def keep(*args):
         plan = original(*args)

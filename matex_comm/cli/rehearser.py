@@ -49,7 +49,7 @@ class Script:
 
     def _start(self, launcher: list[str], jobs: Sequence[Job], cores: int) -> list[Any]:
         path, *arguments = self.command
-        variables = {"MATEX_ENABLE": str(int(bool(launcher)))}
+        variables = {"MATEX_ENABLE": str(int(bool(launcher))), "MATEX_DIVIDE": "always"}
         chosen = sorted(os.sched_getaffinity(0))[-cores:]
         with sandbox.opened(self.allow_writes) as box:
             (box.scratch / stage.ORDERS).write_bytes(pickle.dumps((list(jobs), self.steps)))

@@ -187,6 +187,7 @@ def connect(launch: Launch, per_rank: bool = True) -> Connection:
     ranks.byte_seconds = max(per_mebibyte - latency, 0) / (1 << 20)
     ranks.cores, ranks.crowded = everyone.allgather(share.used), share.crowded
     ranks.threads, ranks.sharers = max(ranks.cores), layout["carriers"]
+    ranks.any_crowded = any(everyone.allgather(share.crowded))
     ranks.serial_cores = everyone.bcast(share.serial)
     if chosen.fusion_bytes is not None:
         ranks.fusion_bytes = chosen.fusion_bytes

@@ -62,6 +62,9 @@ class Settings:
     compression: str = _choice(
         "none", "fp16", "bf16", sets="the type of float32 gradients between hosts"
     )
+    divide: str = _choice(
+        "auto", "always", sets="whether a function that is quicker on rank 0 alone runs there"
+    )
     kernels: str = _choice(
         "auto", "stock", sets="whether ops are fused and given their fastest kernels"
     )

@@ -41,6 +41,7 @@ class World:
     threads: int = 1  # the most that any rank computes on
     cores: list[int] = field(default_factory=list)  # by rank: how many threads it computes on
     crowded: bool = False  # this rank has no core to itself
+    any_crowded: bool = False
     serial_cores: int = 0  # that the script would have alone on rank 0's host; 0 if not bound
     sharers: int = 1  # the fewest ranks that share any host's memory
     served: bool = False  # rank 0 alone runs the script, and the others are its workers

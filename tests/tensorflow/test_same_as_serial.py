@@ -17,6 +17,7 @@ SETUPS = {
     "cases_serving": ([TWO_HOSTS], [ONE_HOST, KERAS_2]),
     "cases_sequences": ([ONE_HOST, TWO_HOSTS], [KERAS_2]),
     "cases_per_rank": ([PER_RANK], []),
+    "cases_speed": ([ONE_HOST, FOUR_RANKS], [KERAS_2]),
 }
 CASES = [
     case

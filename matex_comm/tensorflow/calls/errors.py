@@ -12,6 +12,12 @@ _FUNCTION = re.compile(
 _NODE = re.compile(r"{{node ([^}]*)}}")
 
 
+def renamed(error: Any, names: dict[str, str]) -> Any:
+    """For a plan that was made for a graph with other names."""
+    message = _NODE.sub(lambda node: "{{node " + names.get(node[1], node[1]) + "}}", error.message)
+    return error if message == error.message else private.op_error(error.error_code, message)
+
+
 def as_the_scripts(error: Any, function: Any) -> Any:
     """Our graph has the ops of the functions that it calls, under their callers' names."""
     if not _FUNCTION.search(error.message):

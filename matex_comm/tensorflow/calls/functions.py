@@ -6,7 +6,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
@@ -15,7 +15,7 @@ from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.serving import orders
 from matex_comm.tensorflow import consistency, context, private, xla
-from matex_comm.tensorflow.calls import errors, pairs, plans, replicated
+from matex_comm.tensorflow.calls import errors, pacing, pairs, plans, replicated
 from matex_comm.tensorflow.context import state
 from matex_comm.tensorflow.graphs import claims, ir, reading, streams, writing
 from matex_comm.tensorflow.graphs.ir import Graph
@@ -33,6 +33,8 @@ class _Plan:
     run: Callable[[Any, list[Tensor]], tuple[list[Tensor], Any]]
     doubt: Doubt  # it may serve only until a run has shown how many rows its iterator gives
     rows: int = 0
+    names: dict[str, str] = field(default_factory=dict)  # our ops', by those of the graph planned
+    pace: pacing.Pace | None = None  # None if it is always divided
 
 
 class _Record:
@@ -61,6 +63,7 @@ _records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary(
 def forget_plans() -> None:
     mirrors.make_all_whole()
     _records.clear()
+    caller.forget_plans()
 
 
 def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
@@ -119,8 +122,13 @@ def _divided(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor]
             plan = record.plans[key] = _plan(function, record, turn, args, firsts, plan.rows)
         if plan is None:
             return None
+        if plan.pace and not plan.pace.divides():
+            return None
         _core.take_rows()
-        results, kept = plan.run(turn, args)
+        try:
+            results, kept = plan.run(turn, args)
+        except tf.errors.OpError as error:
+            raise errors.renamed(error, plan.names) from None
         if plan.doubt and (rows := _rank_0s(_core.take_rows())):
             plan.rows, plan.doubt = rows * plan.doubt.matters(rows), Doubt()
     return record.pair.hand_over(results, kept) if record.pair else results
@@ -184,21 +192,35 @@ def _plan(
             streams.share(graph, record.owner)
         return graph
 
-    run: Any = None
     if turn:
         variables = [p for p, first in zip(record.handles, firsts) if p == first]
         if not all(private.is_initialized(args[place]) for place in variables):
             return None
-        shipped = caller.ship(turn, read, record.name, rows, variables + record.constants)
-        plan, run = (shipped[1], caller.Function(*shipped)) if shipped else (None, None)
-    else:
-        consistency.adopt_all(filter(None, (reference() for reference in record.models)))
-        plan = replicated.plan(read, record.name, rows, args)
-        run = plan and replicated.Function(plans.Runnable(plan))
-        consistency.start_alike(private.variables_of(trace))
-    # In per-rank mode a second plan would begin the function's streams again.
-    may_replan = record.is_served or not record.has_streams
-    return _Plan(run, plan.doubt if may_replan else Doubt()) if plan else None
+        return _served(record, turn, read, rows, variables + record.constants)
+    consistency.adopt_all(filter(None, (reference() for reference in record.models)))
+    plan = replicated.plan(read, record.name, rows, args)
+    run = plan and replicated.Function(plans.Runnable(plan))
+    consistency.start_alike(private.variables_of(trace))
+    # A second plan would begin the function's streams again.
+    return _Plan(run, Doubt() if record.has_streams else plan.doubt) if plan and run else None
+
+
+def _served(
+    record: _Record,
+    turn: orders.Turn,
+    read: Callable[[], Graph],
+    rows: int | None,
+    mirrored: list[int],
+) -> _Plan | None:
+    graph = None
+    with plans.or_whole(record.name):
+        graph = read()
+    names = [node.name for node in graph.walk()] if graph else []
+    if not (graph and (run := caller.function(turn, graph, record.name, rows, mirrored))):
+        return None
+    changed = {old: new for old, new in zip(run.names, names) if old != new}
+    may_run_alone = not (record.pair or run.has_shards) and pacing.is_wanted()
+    return _Plan(run, run.doubt, 0, changed, pacing.Pace(record.name) if may_run_alone else None)
 
 
 def _open_rows(trace: Any, args: list[Tensor]) -> int:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ from matex_comm.tensorflow.served.mirrors import Mirror, Uses
 T = TypeVar("T")
 _SELF_CONTAINED = ("Assert", "Random", "LookupTable", "MutableHashTable", "Print", "ReadVariable")
 _numbers = itertools.count()
+_KEPT_PLANS = 16  # of functions that may be gone
 # Ranks may round apart, on unlike CPUs or where TensorFlow folds their constants differently. So
 # now and then the workers take rank 0's weights again.
 _FEWEST_CALLS, _SHARE_OF_TIME = 256, 0.002
@@ -36,6 +37,7 @@ class _Refresh:
 
 
 _refresh = _Refresh()
+_recent: dict[Hashable, "Function"] = {}  # the latest last
 
 
 def configure(turn: orders.Turn) -> None:
@@ -78,6 +80,32 @@ def ship(
     return (number, plan) if plan else None
 
 
+def function(
+    turn: orders.Turn, graph: Graph, name: str, rows: int | None, mirrored: Sequence[int]
+) -> "Function | None":
+    """A graph that differs from a recent one only in names gets that one's plan, so a sweep over
+    rates or seeds plans once."""
+    digest = shipping.structure(graph)
+    key = digest, rows, tuple(mirrored), repr(worker.Configuration.here())
+    if digest and key in _recent:
+        configure(turn)
+        _recent[key] = _recent.pop(key)
+        return _recent[key]
+    names = [node.name for node in graph.walk()]
+    if not (shipped := ship(turn, lambda: graph, name, rows, mirrored)):
+        return None
+    made = Function(*shipped, names)
+    if digest:
+        _recent[key] = made
+        for old in list(_recent)[:-_KEPT_PLANS]:
+            del _recent[old]
+    return made
+
+
+def forget_plans() -> None:
+    _recent.clear()
+
+
 def keep_installed(number: int, owner: object) -> None:
     weakref.finalize(owner, orders.later, worker.uninstall, number).atexit = False
 
@@ -91,8 +119,10 @@ def calls_back(graph: Graph) -> bool:
 class Function:
     """A function's divided form, for one way of passing it its arguments."""
 
-    def __init__(self, number: int, plan: partition.Plan) -> None:
+    def __init__(self, number: int, plan: partition.Plan, names: list[str]) -> None:
+        """`names` has those of the ops in the graph that was planned."""
         self.number, self.calls_back = number, calls_back(plan.graph)
+        self.names, self.doubt = names, plan.doubt
         self._mirrored: list[int] = []  # these four have places among the arguments
         self._written_whole: list[int] = []
         self._own_handles: list[int] = []
@@ -111,6 +141,7 @@ class Function:
         self._kernels = streams.keep_kernels(plan.graph)
         self.runnable = plans.Runnable(plan)
         self._axes = worker.shard_axes(self.runnable)
+        self.has_shards = bool(self._axes)
         keep_installed(number, self)
 
     def __call__(self, turn: orders.Turn, args: list[Tensor]) -> tuple[list[Tensor], "Kept"]:

@@ -71,6 +71,10 @@ def stop() -> None:
         watch.watcher.close()
 
 
+def is_watching() -> bool:
+    return _watch is not None
+
+
 def current() -> Watch:
     assert _watch is not None
     return _watch

@@ -28,6 +28,7 @@ from matex_comm.tensorflow.kernels import forms, trials
 from matex_comm.tensorflow.partition import rules
 from matex_comm.tensorflow.partition.planning import costs, meshes
 from matex_comm.tensorflow.partition.rules import base, draws
+from matex_comm.tensorflow.served import caller
 
 SIZE = world.current().size
 USUAL_FEWEST, TRY = forms._FEWEST, trials._try
@@ -70,6 +71,7 @@ def prefer(form):
     forms._FEWEST = 0 if form else USUAL_FEWEST
     trials._try = (lambda each: form if form in each.forms() else forms.STOCK) if form else TRY
     trials._chosen.clear()
+    caller.forget_plans()
 
 
 def everywhere(function, *args):

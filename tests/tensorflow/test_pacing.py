@@ -1,0 +1,50 @@
+"""The choice between dividing a function and running it on rank 0, on a clock of the test's."""
+
+import pytest
+
+from matex_comm import _core
+from matex_comm.tensorflow.calls import pacing
+
+
+def decisions(seconds_of, calls, multiply_adds=1e6):
+    """`seconds_of` gives a call's time, from whether it is divided and when it begins."""
+    now, made = 0.0, []
+    pace = pacing.Pace("A function", lambda: now)
+    for _ in range(calls):
+        made.append(pace.divides())
+        _core.count_arithmetic(*[multiply_adds * made[-1]] * 2)
+        now += seconds_of(made[-1], now)
+    return made
+
+
+def test_a_function_that_is_quicker_alone_ends_up_alone():
+    made = decisions(lambda divides, _: 0.01 if divides else 0.005, 3000)
+    assert all(made[:500])
+    assert not any(made[1000:])
+
+
+@pytest.mark.parametrize("alone", [0.0098, 0.02])
+def test_any_other_is_tried_briefly_and_stays_divided(alone):
+    made = decisions(lambda divides, _: 0.01 if divides else alone, 3000)
+    assert 0 < made.count(False) < 40
+    assert all(made[1000:])
+
+
+def test_the_choice_is_made_again_later():
+    made = decisions(lambda divides, now: 0.01 if divides or now > 20 else 0.005, 9000)
+    assert not made[2000]
+    assert all(made[-1000:])
+
+
+@pytest.mark.parametrize(("seconds", "multiply_adds"), [(0.01, 1e9), (1.0, 1e6)])
+def test_a_call_that_one_rank_could_not_match_or_hold_is_never_tried(seconds, multiply_adds):
+    assert all(decisions(lambda *_: seconds, 3000, multiply_adds))
+
+
+def test_work_done_alone_counts_as_undivided():
+    before = _core.statistics()
+    made = decisions(lambda divides, _: 0.01 if divides else 0.005, 3000)
+    divided, whole = (
+        _core.statistics()[k] - before[k] for k in ("divided_arithmetic", "arithmetic")
+    )
+    assert (divided, whole) == (1e6 * made.count(True), 1e6 * len(made))
