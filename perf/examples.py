@@ -132,8 +132,10 @@ def main() -> None:
     options = parser.parse_args()
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("This needs two cores.")
-    results = {program: measure(program, options.rounds) for program in options.only}
-    options.json.write_text(json.dumps({"rounds": options.rounds, "programs": results}))
+    results = {}
+    for program in options.only:
+        results[program] = measure(program, options.rounds)
+        options.json.write_text(json.dumps({"rounds": options.rounds, "programs": results}))
     rows = (
         [
             program,

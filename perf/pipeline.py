@@ -49,7 +49,7 @@ def race(directory: str, rounds: int, against: str | None) -> dict[str, Any]:
     with ExitStack() as stack:
         jobs = {}
         for contender in (ONE_CORE, MATEX, *[_RELEASED] * bool(against), _DECODERS):
-            python = against if against and contender.released_python else sys.executable
+            python = against if against and contender.python else sys.executable
             job = Job(replace(contender, script="pipeline.py"), python)
             jobs[contender.name] = stack.enter_context(job)
             job.check_engaged(job.ask("build", directory=directory))

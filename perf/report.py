@@ -4,14 +4,14 @@ import argparse
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import geometric_mean, median, quantiles
 from typing import Any
 
-from harness.contenders import CONTENDERS
+from harness.contenders import CONTENDERS, SERIAL, TF_215
 
 Heat = dict[str, list[float]]  # For one model on one link: each contender's step time by round.
 
-_RIVALS = ("one_core", "two_cores", "compiled", "released", "mpi4py", "mirrored")
+_RIVALS = ("one_core", *SERIAL, "released", "matex_stock", "mpi4py", "mirrored")
 
 
 def positive(text: str) -> int:
@@ -54,9 +54,12 @@ def _ratio(heat: Heat, name: str, baseline: str) -> str:
     return with_spread(ratios) if ratios else ""
 
 
+def _best(heat: Heat, names: Iterable[str]) -> str:
+    return min(heat.keys() & names, key=lambda name: median(heat[name]), default="")
+
+
 def _best_horovod(heat: Heat) -> str:
-    entered = [name for name in heat if name.startswith("horovod")]
-    return min(entered, key=lambda name: median(heat[name]), default="horovod")
+    return _best(heat, [name for name in heat if name.startswith("horovod")])
 
 
 def _by_model(rows: dict[str, dict[str, str]]) -> str:
@@ -79,13 +82,34 @@ def _ratios(heat: Heat) -> dict[str, str]:
         ("matex", "ceiling"),
         ("matex_local", "ceiling"),
         *(("matex", rival) for rival in _RIVALS),
+        ("matex_compiled", "compiled"),
         ("matex_compiled", "compiled_one_core"),
         ("matex_fp16", "matex"),
         ("matex_bf16", "matex"),
         ("matex_tf215", "ceiling_tf215"),
     ]
     cells = {f"{name} / {baseline}": _ratio(heat, name, baseline) for name, baseline in pairs}
+    cells["matex / best serial"] = _ratio(heat, "matex", _best(heat, SERIAL))
     return cells | {"matex_tf215 / best horovod": _ratio(heat, "matex_tf215", _best_horovod(heat))}
+
+
+def _shares_of_peak(run: dict[str, Any], link: str) -> dict[str, str]:
+    """Our multiply-adds a second, over those of the run's fastest large product."""
+    peak = max((result.get("rate", 0) for result in run["results"]), default=0)
+    ours = (r for r in run["results"] if (r["contender"], r["link"]) == ("matex", link))
+    return {
+        r["model"]: with_spread([r["multiply_adds"] / each / peak for each in r["seconds"]])
+        for r in ours
+        if peak and r.get("multiply_adds")
+    }
+
+
+def _with_means(rows: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+    def mean(column: str) -> str:
+        medians = [float(row[column].split()[0]) for row in rows.values() if row[column]]
+        return f"{geometric_mean(medians):.2f}" if medians else ""
+
+    return rows | {"Geometric mean": {column: mean(column) for column in next(iter(rows.values()))}}
 
 
 def _hidden(heat: Heat) -> str | None:
@@ -114,6 +138,8 @@ def tables(run: dict[str, Any]) -> str:
     for link, probe in run["links"].items():
         if not (models := heats(run, link)):
             continue
+        shares = _shares_of_peak(run, link)
+        ratios = {m: _ratios(h) | {"of the peak": shares.get(m, "")} for m, h in models.items()}
         parts += [
             f"### {link}",
             f"MPI measures {1e6 * probe['latency']:.0f} µs, and "
@@ -121,7 +147,7 @@ def tables(run: dict[str, Any]) -> str:
             "Milliseconds a step (median ± half the interquartile range):",
             _by_model({model: _step_times(heat) for model, heat in models.items()}),
             "Ratios of throughput, taken within each round:",
-            _by_model({model: _ratios(heat) for model, heat in models.items()}),
+            _by_model(_with_means(ratios)),
         ]
         parts += [f"{model}: {text}." for model, heat in models.items() if (text := _hidden(heat))]
     parts += [f"Failed: {failure.splitlines()[0]}" for failure in run["failures"]]
@@ -141,7 +167,7 @@ def plot(run: dict[str, Any], path: Path) -> None:
             bars = {
                 "plain python": speedups(heat, "matex", "two_cores"),
                 "Horovod (TF 2.15)": speedups(heat, "matex_tf215", _best_horovod(heat)),
-                "MultiWorkerMirroredStrategy": speedups(heat, "matex", "mirrored"),
+                "the best of oneDNN, XLA and JAX": speedups(heat, "matex", _best(heat, SERIAL)),
                 "one core": speedups(heat, "matex", "one_core"),
             }
             for index, (label, ratios) in enumerate(bars.items()):
@@ -160,7 +186,7 @@ def plot(run: dict[str, Any], path: Path) -> None:
 
 def _field(result: dict[str, Any]) -> tuple[str, str, bool]:
     """Ratios are taken among the results of one model, link and release of TensorFlow."""
-    return result["model"], result["link"], CONTENDERS[result["contender"]].horovod_python
+    return result["model"], result["link"], CONTENDERS[result["contender"]].python == TF_215
 
 
 def load(paths: Sequence[Path]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ from harness.links import LINKS, Link, Network
 from harness.workloads import BY_REQUEST, WORKLOADS
 
 _WARM_STEPS = 4  # Discarded: the heap grows to its size in them.
+_MULTIPLIERS = ("two_cores", "onednn_on", "onednn_off")  # They also find the machine's rate.
 _PAIR = ("matex", "released")
 _TURN_SECONDS = 0.3  # Short, so that both of a pair meet the machine at one speed.
 
@@ -67,6 +68,8 @@ class Tournament:
         for name in list(self._playing):
             with self._forfeit_on_error(name, model):
                 results[name]["rss"] = [rank.rss for rank in self._jobs[name].usage()]
+                if name in _MULTIPLIERS:
+                    results[name] |= self._jobs[name].ask("multiply")[0]
                 self._finish(self._jobs[name])
         return [result for name, result in results.items() if name in self._playing]
 
@@ -150,9 +153,7 @@ class Tournament:
 
 def _python(contender: Contender, options: argparse.Namespace) -> str:
     """Empty if the options do not name the one that it needs."""
-    if contender.horovod_python:
-        return options.horovod_python
-    return options.released_python if contender.released_python else sys.executable
+    return getattr(options, contender.python) if contender.python else sys.executable
 
 
 def parse_options() -> argparse.Namespace:
@@ -164,6 +165,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--rounds", type=report.positive, default=5)
     parser.add_argument("--steps", type=report.positive, help="in a turn (default: 2; against: 1)")
     parser.add_argument("--horovod-python", default="", help="the one that horovod_env.sh builds")
+    parser.add_argument("--jax-python", default="", help="one with JAX beside TensorFlow and Keras")
     parser.add_argument("--released-python", default="", help="one with an earlier matex-comm")
     parser.add_argument("--against", metavar="PYTHON", help="compare only with its matex-comm")
     parser.add_argument(
@@ -180,7 +182,7 @@ def parse_options() -> argparse.Namespace:
     options.links = options.links or (["shm"] if options.against else list(LINKS))
     for name in options.contenders or ():
         if not _python(CONTENDERS[name], options):
-            parser.error(f"{name} needs --horovod-python or --released-python")
+            parser.error(f"{name} needs --{CONTENDERS[name].python.replace('_', '-')}")
     return options
 
 

@@ -51,11 +51,17 @@ def matex_engaged() -> bool:
     return "matex_comm.tensorflow" in sys.modules
 
 
-def divided() -> float | None:
-    """The share of the arithmetic that matex-comm has divided since this was last asked."""
+def arithmetic() -> tuple[float, float]:
+    """The multiply-adds that matex-comm has divided, and all, since this was last asked."""
     counts = sys.modules["matex_comm._core"].statistics() if matex_engaged() else {}
     part, whole = (counts.get(name, 0) - _counted.get(name, 0) for name in _COUNTS)
     _counted.update(counts)
+    return part, whole
+
+
+def divided() -> float | None:
+    """As a share of all."""
+    part, whole = arithmetic()
     return part / whole if whole else None
 
 

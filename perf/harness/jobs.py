@@ -24,6 +24,7 @@ _PERF = Path(__file__).parent.parent
 _LIFETIME_SECONDS = 7200
 _REPLY_SECONDS = 600
 _WAKE_SECONDS = 0.02
+_THREADS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")  # We size ours.
 
 
 class JobError(RuntimeError):
@@ -53,9 +54,7 @@ class Job:
             "PYTHONPATH": str(_PERF),
             "PERF_SOCKET": str(self._directory / "socket"),
             "MATEX_ENABLE": str(int(contender.matex)),
-            "TF_NUM_INTRAOP_THREADS": str(contender.cores_per_rank),
-            "TF_NUM_INTEROP_THREADS": str(contender.cores_per_rank),
-            "OMP_NUM_THREADS": str(contender.cores_per_rank),
+            **dict.fromkeys(() if contender.matex else _THREADS, str(contender.cores_per_rank)),
             "TF_CPP_MIN_LOG_LEVEL": "2",
             **({} if "PERF_GPU" in (environment or {}) else {"CUDA_VISIBLE_DEVICES": ""}),
             "HYDRA_IFACE": "lo",

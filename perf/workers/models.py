@@ -158,11 +158,9 @@ def field(size: int) -> keras.Model:
     """Dilated convolutions on `size` latitudes, and on twice as many longitudes that wrap around.
     It gives each cell one of 8 classes of rainfall."""
 
-    def wrapped(x: tf.Tensor, cells: int) -> tf.Tensor:
-        return tf.concat([x[:, :, -cells:], x, x[:, :, :cells]], 2)
-
     def convolved(x: Symbol, rate: int) -> Symbol:
-        x = layers.ZeroPadding2D((rate, 0))(layers.Lambda(wrapped, arguments={"cells": rate})(x))
+        x = layers.Concatenate(2)([x[:, :, -rate:], x, x[:, :, :rate]])
+        x = layers.ZeroPadding2D((rate, 0))(x)
         return layers.Conv2D(48, 3, dilation_rate=rate, activation="relu")(x)
 
     fields = keras.Input((size, 2 * size, 6))

@@ -8,9 +8,11 @@ import ctypes
 import gc
 import os
 import time
+import timeit
 import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ from harness import channel
 from harness.workloads import WORKLOADS
 
 from workers import models
+
+_SIDE = 2304  # of the matrices that show the machine's rate
 
 
 def _release_free_memory() -> None:
@@ -73,10 +77,10 @@ class Trainer:
             lambda rows: tf.constant(np.split(rows, shares)[channel.rank() % shares]),
             models.synthetic_batch(model, times * workload.batch),
         )
-        channel.divided()  # or the steps of the model before would count
+        channel.arithmetic()  # or the steps of the model before would count
         began = time.monotonic()
         self._step(*self._batch)
-        first_step = time.monotonic() - began
+        first_step, (divided, multiply_adds) = time.monotonic() - began, channel.arithmetic()
 
         # A full collection among the objects that tracing leaves would land in a timed step.
         gc.collect()
@@ -88,7 +92,8 @@ class Trainer:
             "gradient_bytes": gradient_bytes,
             "dense_bytes": gradient_bytes - 4 * sum(x.count_params() for x in embeddings),
             "first_step": first_step,
-            "divided": channel.divided(),
+            "divided": divided / multiply_adds if multiply_adds else None,
+            "multiply_adds": multiply_adds,
             "tensorflow": tf.__version__,
             "matex": channel.matex_engaged(),
         }
@@ -103,6 +108,15 @@ class Trainer:
             "seconds": (time.monotonic() - start) / steps,
             "sent": (channel.bytes_sent() - sent) / steps,
         }
+
+    def multiply(self) -> channel.Message:
+        """The multiply-adds a second of the fastest large product, by NumPy or by TensorFlow."""
+        square = np.ones((_SIDE, _SIDE), np.float32)
+        products = (
+            partial(np.matmul, square, square),
+            partial(tf.matmul, *[tf.constant(square)] * 2),
+        )
+        return {"rate": _SIDE**3 / min(min(timeit.repeat(f, number=1, repeat=4)) for f in products)}
 
     def finish(self) -> channel.Message:
         """Report a checksum of the weights, and free the model for the other contenders' sake."""
@@ -121,7 +135,7 @@ class Trainer:
 
 def serve(exchange: Exchange) -> None:
     trainer = Trainer(exchange)
-    channel.serve(trainer.build, trainer.run, trainer.finish)
+    channel.serve(trainer.build, trainer.run, trainer.multiply, trainer.finish)
 
 
 if __name__ == "__main__":
