@@ -32,7 +32,7 @@ core = Extension(
     "matex_comm._core",
     ["matex_comm/_core.pyx"],
     depends=sorted(map(str, Path("matex_comm/core").rglob("*.pxi"))),
-    libraries=["dl", "pthread"],
+    libraries=["dl", "m", "pthread"],
     extra_compile_args=["-O1", *SANITIZERS] if sanitized else ["-O3", "-g0", "-fno-math-errno"],
     extra_link_args=SANITIZERS if sanitized else [],
 )

@@ -1,6 +1,7 @@
 """Check the step model of `matex plan` against measured runs, and project the paper's networks."""
 
 import argparse
+import functools
 import json
 import os
 import sys
@@ -9,8 +10,10 @@ from statistics import median
 from typing import Any
 
 import report
-from harness.links import LINKS
-from harness.workloads import FULL_SIZE
+from harness import links
+from harness.contenders import MATEX, PROBE
+from harness.jobs import Job
+from harness.workloads import FULL_SIZE, WORKLOADS
 
 from matex_comm.cli.rehearser import Script
 from matex_comm.forecast.costs import OPTIMIZER
@@ -30,24 +33,32 @@ def _script(model: str, batch: int, size: int, steps: int) -> Script:
     return Script(command, steps, timeout=3600)
 
 
-def check(run: dict[str, Any], model: str, steps: int) -> list[dict[str, Any]]:
-    """Predict the measured steps at two ranks. Of the run, only the link's probe informs that."""
-    heats = {link: report.heats(run, link).get(model, {}) for link in run["links"]}
-    clusters = {
-        link: Cluster(Link(**run["links"][link]), ranks_per_host=1 if LINKS[link].tcp else 2)
-        for link, heat in heats.items()
-        if "matex" in heat
+def check(model: str, link: links.Link, steps: int) -> dict[str, Any]:
+    """Predict a step at two ranks, between two turns of a real job. Of that job, only the probe of
+    its link informs the prediction."""
+    script = _script(model, WORKLOADS[model].batch, WORKLOADS[model].size, steps)
+    with links.Network() as network:
+        network.limit(link)
+        start = functools.partial(Job, python=sys.executable, prefix=network.prefix)
+        with start(PROBE, environment=link.environment) as probe:
+            cluster = Cluster(Link(**probe.ask("probe")[0]), ranks_per_host=1 if link.tcp else 2)
+        with start(MATEX, environment=link.environment) as job:
+
+            def turn() -> list[float]:
+                return [job.ask("run", True, steps=2)[0]["seconds"] for _ in range(steps + 1)][1:]
+
+            job.ask("build", name=model, shares=1)
+            measured = turn()
+            [rehearsal] = script.rehearse([(2, cluster)])
+            calibrated = script.calibrate(cluster, rehearsal)
+            measured += turn()
+    return {
+        "model": model,
+        "link": link.name,
+        "measured": median(measured),
+        "rehearsed": forecast(rehearsal, cluster).seconds,
+        "predicted": forecast(rehearsal, calibrated).seconds,
     }
-    script = _script(
-        model, run["workloads"][model]["batch"], run["workloads"][model]["size"], steps
-    )
-    rehearsals = script.rehearse([(2, cluster) for cluster in clusters.values()])
-    return [
-        {"model": model, "link": link, "measured": median(heats[link]["matex"])}
-        | {"rehearsed": forecast(rehearsal, cluster).seconds}
-        | {"predicted": forecast(rehearsal, script.calibrate(cluster, rehearsal)).seconds}
-        for (link, cluster), rehearsal in zip(clusters.items(), rehearsals)
-    ]
 
 
 def project(model: str, cluster: Cluster, steps: int) -> dict[str, Any]:
@@ -92,7 +103,8 @@ def _projection_table(projected: dict[str, dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", type=Path, help="JSON from training.py")
+    parser.add_argument("--check", nargs="*", choices=WORKLOADS, default=[], help="these models")
+    parser.add_argument("--links", nargs="+", choices=links.LINKS, default=["shm", "1gbit"])
     parser.add_argument("--models", nargs="*", choices=FULL_SIZE, default=list(FULL_SIZE))
     parser.add_argument("--node-speed", type=report.positive, default=16, help="in cores like ours")
     parser.add_argument("--gbit", type=report.positive, default=56)
@@ -104,13 +116,13 @@ def main() -> None:
     link = Link(options.latency_us * 1e-6, options.gbit * 1e9 / 8)
     cluster = Cluster(link, speed=options.node_speed)
 
-    run = report.load(options.runs)
-    checks = [each for model in run["workloads"] for each in check(run, model, options.steps)]
+    pairs = ((model, links.LINKS[name]) for model in options.check for name in options.links)
+    checks = [check(*pair, options.steps) for pair in pairs]
     projected = {model: project(model, cluster, options.steps) for model in options.models}
 
     results = {"command": sys.argv, "checks": checks, "nodes": NODES, "projected": projected}
     options.json.write_text(json.dumps(results, indent=1))
-    print(_check_table(checks) if checks else "Unchecked: no measured run was given.")
+    print(_check_table(checks) if checks else "Unchecked: no model was named with --check.")
     if projected:
         print(
             f"\nA projection of speed-ups, not a measurement. It assumes full-size images, nodes "

@@ -24,7 +24,7 @@ from typing import Any
 
 import report
 from harness import paired
-from harness.contenders import CONTENDERS, Contender, default_names
+from harness.contenders import CONTENDERS, PROBE, Contender, default_names
 from harness.jobs import Job, JobError
 from harness.links import LINKS, Link, Network
 from harness.workloads import BY_REQUEST, WORKLOADS
@@ -49,7 +49,7 @@ class Tournament:
             job.close()
 
     def probe_link(self) -> dict[str, Any]:
-        with self._start(Contender("probe", "link_probe.py")) as job:
+        with self._start(PROBE) as job:
             return job.ask("probe")[0]
 
     def play(self, model: str) -> list[dict[str, Any]]:

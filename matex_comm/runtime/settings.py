@@ -58,7 +58,7 @@ class Settings:
     fusion_bytes: int | None = _setting(
         None, "auto", "auto or a size such as 4194304 or 4M", _size, "the size of a bucket"
     )
-    overlap: bool = _switch("whether buckets start during backprop")
+    overlap: bool = _switch("whether sums travel while a rank computes")
     compression: str = _choice(
         "none", "fp16", "bf16", sets="the type of float32 gradients between hosts"
     )

@@ -35,6 +35,7 @@ ONE_CORE = Contender("one_core", ranks=1, shares=1, mpi=False, communicates=Fals
 _PLAIN = replace(ONE_CORE, name="two_cores", cores_per_rank=2)
 _JAX = {"KERAS_BACKEND": "jax"}
 MATEX = Contender("matex", shares=1, matex=True)
+PROBE = Contender("probe", "link_probe.py")
 _CEILING = Contender("ceiling", mpi=False, communicates=False)
 
 CONTENDERS = {

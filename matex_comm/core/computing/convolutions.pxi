@@ -109,11 +109,11 @@ cdef void multiply_patches(Geometry* g, float* x, float* w, float* y, int64_t ro
     """Overwrites whichever the op gives, but `adds` to a kernel's gradient."""
     cdef Matrix patches = Matrix(x, width, 1), kernel = Matrix(w, g.filters, 1), result = Matrix(y, g.filters, 1)
     if g.window.role == FORWARD:
-        multiply(result, patches, kernel, rows, g.filters, width, False)
+        multiply(result, patches, kernel, rows, g.filters, width, False, sizeof(float))
     elif g.window.role == INPUT_GRADIENT:
-        multiply(patches, result, flipped(kernel), rows, width, g.filters, False)
+        multiply(patches, result, flipped(kernel), rows, width, g.filters, False, sizeof(float))
     else:
-        multiply(kernel, flipped(patches), result, width, g.filters, rows, adds)
+        multiply(kernel, flipped(patches), result, width, g.filters, rows, adds, sizeof(float))
 
 
 cdef void by_patches(Geometry* g, float* x, float* w, float* y) noexcept nogil:

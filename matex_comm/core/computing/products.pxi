@@ -1,10 +1,10 @@
 # A product of two tensors, as calls of BLAS on their own memory. Nothing is transposed.
 
-ctypedef void (*Gemm)(
-    int, int, int, int, int, int, float, const float*, int, const float*, int, float, float*, int
-) noexcept nogil
+cdef struct Blas:
+    void (*sgemm)(int, int, int, int, int, int, float, char*, int, char*, int, float, char*, int) noexcept nogil
+    void (*dgemm)(int, int, int, int, int, int, double, char*, int, char*, int, double, char*, int) noexcept nogil
 
-cdef Gemm sgemm
+cdef Blas blas
 
 cdef enum:
     ROW_MAJOR = 101
@@ -16,13 +16,14 @@ cdef enum:
     FEWEST_ROWS = 96
 
 cdef struct Matrix:
-    float* data
+    void* data
     int64_t row, column  # the steps. One is 1, unless the matrix has one row or one column.
 
 
-def use_blas(path, str gemm):
-    """`gemm` is the library's name for `cblas_sgemm`."""
-    bind(open_library(path), gemm, &sgemm)
+def use_blas(path, str prefix):
+    """The library's names have this before `cblas_`."""
+    bind(open_library(path), prefix + "cblas_sgemm", &blas.sgemm)
+    bind(open_library(path), prefix + "cblas_dgemm", &blas.dgemm)
 
 
 cdef inline Matrix flipped(Matrix x) noexcept nogil:
@@ -39,20 +40,24 @@ cdef inline int leading(Matrix x, int64_t rows, int64_t columns) noexcept nogil:
     return x.column if columns > 1 else rows
 
 
-cdef void multiply(Matrix y, Matrix a, Matrix b, int64_t m, int64_t n, int64_t k, bint adds) noexcept nogil:
-    """None of the lengths is 0."""
+cdef void multiply(Matrix y, Matrix a, Matrix b, int64_t m, int64_t n, int64_t k, bint adds, int width) noexcept nogil:
+    """None of the lengths is 0. An element has `width` bytes."""
     if not lies_by_rows(y, m, n):
         y, a, b, m, n = flipped(y), flipped(b), flipped(a), n, m
+    cdef int a_lies = AS_IT_IS if lies_by_rows(a, m, k) else TRANSPOSED, a_step = leading(a, m, k)
+    cdef int b_lies = AS_IT_IS if lies_by_rows(b, k, n) else TRANSPOSED, b_step = leading(b, k, n)
+    cdef int y_step = leading(y, m, n)
+    cdef char* left = <char*>a.data
+    cdef char* result = <char*>y.data
     # BLAS first zeroes all of a result. With few terms that counts, unless it stays in the cache.
-    cdef int64_t first = 0, rows = max(RESULT_FLOATS // n, <int64_t>FEWEST_ROWS) if k <= FEW_TERMS and not adds else m
-    while first < m:
-        sgemm(
-            ROW_MAJOR, AS_IT_IS if lies_by_rows(a, m, k) else TRANSPOSED,
-            AS_IT_IS if lies_by_rows(b, k, n) else TRANSPOSED, min(rows, m - first), n, k, 1,
-            a.data + first * a.row, leading(a, m, k), b.data, leading(b, k, n), adds,
-            y.data + first * y.row, leading(y, m, n),
-        )
-        first += rows
+    cdef int64_t rows = max(RESULT_FLOATS // n, <int64_t>FEWEST_ROWS) if k <= FEW_TERMS and not adds else m
+    while m:
+        rows = min(rows, m)
+        if width == sizeof(float):
+            blas.sgemm(ROW_MAJOR, a_lies, b_lies, rows, n, k, 1, left, a_step, <char*>b.data, b_step, adds, result, y_step)
+        else:
+            blas.dgemm(ROW_MAJOR, a_lies, b_lies, rows, n, k, 1, left, a_step, <char*>b.data, b_step, adds, result, y_step)
+        m, left, result = m - rows, left + rows * a.row * width, result + rows * y.row * width
 
 
 cdef struct Group:  # axes that lie together in each tensor that has them
@@ -60,7 +65,7 @@ cdef struct Group:  # axes that lie together in each tensor that has them
     int64_t[3] steps  # in both operands and the result; 0 in one that lacks it
 
 
-cdef void multiply_all(Group* groups, int count, float* a, float* b, float* y, bint adds) noexcept nogil:
+cdef void multiply_all(Group* groups, int count, char* a, char* b, char* y, bint adds, int width) noexcept nogil:
     """The first three groups are the matrices' rows, columns and terms. The others are loops."""
     cdef Group* m = groups
     cdef Group* n = groups + 1
@@ -70,12 +75,12 @@ cdef void multiply_all(Group* groups, int count, float* a, float* b, float* y, b
     if count == 3:
         multiply(
             Matrix(y, m.steps[2], n.steps[2]), Matrix(a, m.steps[0], k.steps[0]),
-            Matrix(b, k.steps[1], n.steps[1]), m.length, n.length, k.length, adds,
+            Matrix(b, k.steps[1], n.steps[1]), m.length, n.length, k.length, adds, width,
         )
     for i in range(loop.length if count > 3 else 0):
         multiply_all(
-            groups, count - 1, a + i * loop.steps[0], b + i * loop.steps[1], y + i * loop.steps[2],
-            adds or (i and not loop.steps[2]),
+            groups, count - 1, a + i * loop.steps[0] * width, b + i * loop.steps[1] * width,
+            y + i * loop.steps[2] * width, adds or (i and not loop.steps[2]), width,
         )
 
 
@@ -109,7 +114,7 @@ cdef void compute_product(void* context, Tensor* inputs) noexcept nogil:
                 refuse_shapes(context, inputs + 1, inputs + 2)
                 return
             axes += 3
-    y.dtype, y.rank = TF_FLOAT, head[3]
+    y.dtype, y.rank = inputs[1].dtype, head[3]
     for axis in range(y.rank):
         y.dims[axis] = lengths[axes[3 * axis]]
     y.data, axes = new_output(context, 0, &y), head + 4
@@ -121,11 +126,12 @@ cdef void compute_product(void* context, Tensor* inputs) noexcept nogil:
                 group.steps[side] = step
             step *= x.dims[axis]
         axes += 3 * x.rank
-        if step > LARGEST_INT and max(groups[0].length, groups[1].length, groups[2].length, groups[0].steps[side], groups[1].steps[side], groups[2].steps[side]) > LARGEST_INT:
-            refuse(context, "matex: a matrix is too large for BLAS. Set MATEX_KERNELS=stock.")
-            return
+        for axis in range(3):
+            if max(groups[axis].length, groups[axis].steps[side]) > LARGEST_INT:
+                refuse(context, "matex: a side of a matrix is too long for BLAS; set MATEX_KERNELS=stock")
+                return
     if count_of(inputs + 1) and count_of(inputs + 2):
-        multiply_all(groups, head[0], <float*>inputs[1].data, <float*>inputs[2].data, <float*>y.data, False)
+        multiply_all(groups, head[0], inputs[1].data, inputs[2].data, y.data, False, tf.DataTypeSize(y.dtype))
     else:
         memset(y.data, 0, bytes_from(&y, 0))
 

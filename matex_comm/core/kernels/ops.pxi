@@ -275,3 +275,4 @@ def register_ops(path):
     register_pure(b"CoreProduct", product_kernel)
     register_pure(b"CoreConvolution", convolution_kernel)
     register_pure(b"CoreMaxPoolGrad", pooling_gradient_kernel)
+    register_pure(b"CoreSoftmax", softmax_kernel)

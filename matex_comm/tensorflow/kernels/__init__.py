@@ -16,7 +16,8 @@ def improve(plan: partition.Plan) -> None:
     graphs = list(dict.fromkeys(_open(plan.graph)))
     nodes = [node for graph in graphs for node in graph.nodes if _is_open(node)]
     if not private.determinism.is_op_determinism_enabled():  # a time may differ from run to run
-        found = ((n, forms.problem(n, plan.likely[n])) for n in nodes if n in plan.likely)
+        timed = (node for node in nodes if node.op in forms.TIMED and node in plan.likely)
+        found = ((node, forms.problem(node, plan.likely[node]())) for node in timed)
         problems = {node: problem for node, problem in found if problem}
         chosen = trials.fastest(set(problems.values()))
         choices = {node: (problem, chosen[problem]) for node, problem in problems.items()}

@@ -30,13 +30,19 @@ _DEPTHWISE = {
     for role, end in enumerate(["", "BackpropInput", "BackpropFilter"])
 }
 _POOLINGS = ("MaxPoolGrad", "MaxPool3DGrad")
+_SOFTMAXES = ("Softmax", "SparseSoftmaxCrossEntropyWithLogits")
 CORE_OPS = {
     **dict.fromkeys(_PRODUCTS, "CoreProduct"),
     **dict.fromkeys(_CONVOLUTIONS, "CoreConvolution"),
     **dict.fromkeys(_POOLINGS, "CoreMaxPoolGrad"),
+    **dict.fromkeys(_SOFTMAXES, "CoreSoftmax"),
 }
+TIMED = {*CORE_OPS, *_DEPTHWISE}
 _FEWEST, _MOST = 1 << 20, 1 << 26  # multiply-adds: that are worth a trial, and that one needs
-_POOLING_COST = 16  # multiply-adds in the time of one of its comparisons
+_POOLING_COST, _EXPONENTIAL_COST = (
+    16,
+    64,
+)  # multiply-adds in the time of one comparison, or of one exp
 _LEAST_LENGTH, _FEWEST_POSITIONS = 256, 1024  # below which a trial would say little
 
 
@@ -46,9 +52,10 @@ class Problem(NamedTuple):
     op: str
     attrs: tuple[tuple[str, bytes], ...]
     shapes: tuple[Sizes, ...]  # of its inputs
-    lengths: tuple[int, tf.DType] | None  # the input that holds a shape in place of having it
+    integers: tuple[int, tf.DType] | None  # the input whose entry in `shapes` is its values
     program: Sizes  # for the core's op; empty if that cannot serve
     onednn: str  # the name of oneDNN's op; empty if that cannot serve
+    dtype: tf.DType = tf.float32
 
     def forms(self) -> list[str]:
         return [CORE] * bool(self.program) + [ONEDNN] * bool(self.onednn) + [STOCK]
@@ -60,10 +67,15 @@ class Problem(NamedTuple):
 
 def problem(node: Node, shapes: Sequence[Sizes]) -> Problem | None:
     """None if the op has one form, or is small. `shapes` has those of its inputs and its result."""
-    if node.outputs[0].dtype != tf.float32 or not all(map(all, shapes)):
+    types = [value.dtype for value in node.inputs + node.outputs]
+    if not all(map(all, shapes)):
         return None
-    if node.op in _PRODUCTS and [value.dtype for value in node.inputs] == [tf.float32] * 2:
+    if node.op in _PRODUCTS and types in ([tf.float32] * 3, [tf.float64] * 3):
         return _product(node, *shapes[:2])
+    if types[-1] != tf.float32:
+        return None
+    if node.op in _SOFTMAXES:
+        return _softmax(node, shapes[0])
     if not node.attr("data_format", "").endswith("C"):
         return None
     if node.op in _POOLINGS:
@@ -94,7 +106,7 @@ def write(b: Builder, node: Node, problem: Problem, form: str) -> Value:
         node.op = problem.onednn
         node.attrs = {name: value for name, value in node.attrs.items() if name in known}
         node.set(_kernel=private.ONEDNN_LABEL)
-        if problem.op not in _PRODUCTS and not problem.lengths:
+        if problem.op not in _PRODUCTS and not problem.integers:
             return _on_enough_rows(b, node, 1 + (problem.op == "Conv2D"), len(problem.shapes[0]))
     elif form == CORE:
         node.op = CORE_OPS[node.op]
@@ -146,7 +158,18 @@ def _product(node: Node, left: Sizes, right: Sizes) -> Problem | None:
             break
         lengths[longest] //= 2
     shapes = tuple(tuple(map(lengths.__getitem__, term)) for term in (a, b))
-    return Problem(node.op, _attrs(node), shapes, None, tuple(program), _onednn(_PRODUCTS[node.op]))
+    dtype = node.outputs[0].dtype
+    onednn = _onednn(_PRODUCTS[node.op]) if dtype == tf.float32 else ""
+    return Problem(node.op, _attrs(node), shapes, None, tuple(program), onednn, dtype)
+
+
+def _softmax(node: Node, x: Sizes) -> Problem | None:
+    if math.prod(x) * _EXPONENTIAL_COST < _FEWEST or not x:
+        return None
+    rows = min(math.prod(x[:-1]), _MOST // _EXPONENTIAL_COST // x[-1] + 1, 4 * _FEWEST_POSITIONS)
+    labels = (1, node.inputs[1].dtype) if node.inputs[1:] else None
+    shapes = ((rows, x[-1]), (0,) * rows)[: len(node.inputs)]
+    return Problem(node.op, _attrs(node), shapes, labels, (0,), "")
 
 
 class _Window(NamedTuple):

@@ -1,10 +1,9 @@
 """Finds the fastest form of each problem by running them. The ranks share the trials."""
 
 import functools
-import importlib.util
 import time
 from collections.abc import Callable, Collection
-from pathlib import Path
+from importlib import metadata
 
 import numpy as np
 import tensorflow as tf
@@ -47,10 +46,9 @@ def fastest(problems: Collection[Problem]) -> dict[Problem, str]:
 @functools.cache
 def _load_blas() -> None:
     """A copy of our own, with no threads, so that NumPy's keeps the pool that the script wants."""
-    spec = importlib.util.find_spec("scipy_openblas32")
-    assert spec and spec.origin
+    package = metadata.distribution("scipy-openblas32")  # importing it would export its names
     with cores.one_blas_thread():
-        _core.use_blas(Path(spec.origin).parent / "lib/libscipy_openblas.so", "scipy_cblas_sgemm")
+        _core.use_blas(package.locate_file("scipy_openblas32/lib/libscipy_openblas.so"), "scipy_")
 
 
 def _try(problem: Problem) -> str:
@@ -85,12 +83,14 @@ def _time(run: Callable[[], list[Tensor]]) -> tuple[float, np.ndarray]:
 
 
 def _inputs(problem: Problem) -> list[Tensor]:
-    place, dtype = problem.lengths or (-1, tf.int32)
-    noise = np.random.default_rng(0).integers(-8, 9, 8191).astype(np.float32)  # with ties
+    place, dtype = problem.integers or (-1, tf.int32)
+    noise = (
+        np.random.default_rng(0).integers(-8, 9, 8191).astype(problem.dtype.as_numpy_dtype)
+    )  # with ties
     return [
         private.adopt_array(np.array(shape, dtype.as_numpy_dtype), dtype)
         if number == place
-        else private.adopt_array(np.resize(noise[number:], shape), tf.float32)
+        else private.adopt_array(np.resize(noise[number:], shape), problem.dtype)
         for number, shape in enumerate(problem.shapes)
     ]
 

@@ -14,7 +14,7 @@ from matex_comm.tensorflow.partition.accelerators import batches, gpu_ops, prelu
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
-from matex_comm.tensorflow.partition.emission.traffic import Job
+from matex_comm.tensorflow.partition.emission.traffic import Job, Likely
 from matex_comm.tensorflow.partition.planning import meshes, variables, weights
 from matex_comm.tensorflow.partition.planning.costs import Prices
 from matex_comm.tensorflow.partition.planning.meshes import Division, Doubt
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     doubt: Doubt  # for which `Ranks.rows` there may be a much better plan
     origins: dict[Node, tuple[Node, bool]]  # the op that each was written for, and if it is divided
     splits_text: str  # the mesh and what it cuts, in words
-    likely: dict[Node, list[tuple[int, ...]]]  # a costly op's shapes, inputs first, on any rank
+    likely: dict[Node, Likely]  # for each op that is a part of one with a rule
 
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:

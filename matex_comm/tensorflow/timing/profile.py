@@ -20,7 +20,7 @@ from matex_comm.tensorflow.timing.steps import Call
 _OP_SECONDS = 1e-5  # of any op, this much is the same for fewer rows
 _GAP_SECONDS = 1e-3  # a call that shows no op for longer is at work unseen, as under XLA
 _CONTAINERS = re.compile("(While|If|Case|PartitionedCall)$")
-_PRODUCTS = re.compile("MatMul|Conv[23]|Einsum")
+_PRODUCTS = re.compile("MatMul|Conv[23]|Einsum|CoreProduct|CoreConvolution")
 _FETCH = re.compile(r"IteratorGetNext\w*Op::DoCompute")
 _HAND_OVER = ("MatexAgree", "MatexShare", "MatexDeal")
 _LABELS = {

@@ -51,6 +51,7 @@ def test_an_einsum(rewritten, equation, seed):
     lengths = dict(zip("abcdex", random.choice([1, 2, 3, 7], 6)))
     lengths["ab"[seed % 2]] *= seed < 3
     inputs = [whole_numbers(random, [lengths[k] for k in term]) for term in terms.split(",")]
+    inputs = [x.astype("float64") for x in inputs] if seed == 1 else inputs
     shapes = [(4,) * x.ndim for x in inputs]
     check(rewritten, lambda *x: tf.raw_ops.Einsum(inputs=x, equation=equation), inputs, shapes)
 
@@ -71,12 +72,8 @@ def test_a_product_of_matrices(rewritten, batches, flags):
 
 
 def test_a_product_of_lengths_that_differ_is_an_error(rewritten):
-    def rewrite(graph):
-        [node] = [node for node in graph.nodes if node.op == "MatMul"]
-        forms.restate(graph, {node: (forms.problem(node, [(4, 4)] * 3), forms.CORE)})
-
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[2,3\] vs. \[4,5\]"):
-        rewritten(tf.matmul, [np.ones([2, 3], "float32"), np.ones([4, 5], "float32")], rewrite)
+        rewritten(tf.matmul, [np.ones([2, 3], "float32"), np.ones([4, 5], "float32")], by_the_core)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -141,6 +138,39 @@ def test_a_max_poolings_gradient_shares_ties_as_tensorflow_does(rewritten, seed)
         return op(orig_input=x, orig_output=y, grad=dy, **options)
 
     check(rewritten, gradient, [x, y, whole_numbers(random, y.shape)])
+
+
+def by_the_core(graph):
+    [node] = [node for node in graph.nodes if node.op in forms.CORE_OPS]
+    forms.restate(graph, {node: (forms.problem(node, [(4, 4)] * 3), forms.CORE)})
+
+
+def cross_entropy(x, labels):
+    return tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=x, labels=labels)
+
+
+@pytest.mark.parametrize("classes", [1, 3, 21, 5000])
+@pytest.mark.parametrize("rows", [0, 150])
+def test_a_softmax_and_its_cross_entropy(rewritten, rows, classes):
+    """Some rows are saturated, masked or no numbers."""
+    random = np.random.default_rng(0)
+    x = np.float32(random.normal(size=[rows, classes]) * np.logspace(-2, 4, rows)[:, None])
+    x[1:2, 0], x[2:3, 0], x[3:4, 0], x[4:5], x[5:6, 1:] = np.nan, np.inf, -np.inf, -np.inf, -1e9
+    labels = random.integers(classes, size=rows)
+    [got], _ = rewritten(tf.nn.softmax, [x], by_the_core)
+    np.testing.assert_allclose(got, tf.nn.softmax(x), 3e-6, 1e-37)
+    for ours, theirs in zip(
+        rewritten(cross_entropy, [x, labels], by_the_core)[0], cross_entropy(x, labels), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, 3e-6, 1e-6)
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_outside_the_classes_is_tensorflows_error(rewritten, label):
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=rf"label value of {label} .* \[0, 3\)"
+    ):
+        rewritten(cross_entropy, [np.ones([2, 3], "float32"), np.int32([0, label])], by_the_core)
 
 
 def product_problem():

@@ -24,8 +24,6 @@ from matex_comm.tensorflow.partition.placements import WHOLE, Layout, Partial, S
 from matex_comm.tensorflow.partition.planning import variables
 from matex_comm.tensorflow.partition.rules import HEAVY, Rule, Site
 
-_TIMED = {*HEAVY, "MaxPoolGrad", "MaxPool3DGrad"}  # for which there may be a choice of kernels
-
 
 def _in_float32(site: Site) -> Site:
     def wide(dtype: tf.DType) -> tf.DType:
@@ -75,9 +73,10 @@ class Emitter:
                 self._keep(node, *self._write(node), traffic)
                 origin = node, bool(division.cuts(node))
                 self._job.origins.update(dict.fromkeys(graph.nodes[written:], origin))
-                if node.op in _TIMED and node in self._analysis.rules:
+                if node in self._analysis.rules:
                     made_for_it = (each for each in graph.nodes[written:] if each.op == node.op)
-                    self._job.likely.update(dict.fromkeys(made_for_it, self._likely(node)))
+                    likely = functools.partial(self._likely, node)
+                    self._job.likely.update(dict.fromkeys(made_for_it, likely))
             if not (arrived := traffic.meet(graph.nodes[first:])):
                 break
             for value, made in arrived.items():
