@@ -5,6 +5,7 @@ all arithmetic that broadcasts, and sums along axes.
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -27,12 +28,13 @@ _FREE = ("Identity", "StopGradient", "Reshape")
 # These round otherwise than TensorFlow's, so no rank may leave one out where another joins it.
 _ALWAYS = (*_SUMS, "Rsqrt", "Sqrt", "RsqrtGrad", "RealDiv")
 _MOST_TERMS = 16  # of an AddN
+_SMALL = 1 << 12  # elements
 
 
 def fuse(graph: Graph, is_open: Callable[[Node], bool], origins: Origins) -> None:
     """A formula gets the name and the origin of the last of its ops that has one."""
     _restate_bias_gradients(graph, origins)
-    fusible = _fusible(graph, is_open)
+    fusible = _fusible(graph, is_open, origins)
     _measure_sources(graph, fusible)
     readers, b = graph.readers(), Builder(graph)
     changes: dict[Value, Value] = {}
@@ -52,7 +54,7 @@ def fuse(graph: Graph, is_open: Callable[[Node], bool], origins: Origins) -> Non
     graph.tidy()
 
 
-def _fusible(graph: Graph, is_open: Callable[[Node], bool]) -> set[Node]:
+def _fusible(graph: Graph, is_open: Callable[[Node], bool], origins: Origins) -> set[Node]:
     """Work on constants is left for TensorFlow's optimizer, which does it once."""
     readers, constants, found = graph.readers(), set[Node](), set[Node]()
     for node in graph.nodes:
@@ -60,7 +62,7 @@ def _fusible(graph: Graph, is_open: Callable[[Node], bool]) -> set[Node]:
             constants.add(node)
         elif _is_known(node) and is_open(node):
             users = [each.op if each else "" for each in readers[node.outputs[0]]]
-            if not _is_simplified(node, users):
+            if not (_is_simplified(node, users) or _would_copy(node, users, origins)):
                 found.add(node)
     return found
 
@@ -91,14 +93,21 @@ def _restate_bias_gradients(graph: Graph, origins: Origins) -> None:
 
 
 def _is_simplified(node: Node, users: list[str]) -> bool:
-    """Whether TensorFlow would do better with it, or its optimizer give the script another value:
-    it turns log(1 + x) and exp(x) - 1 into exact forms, and drops a product with zeros."""
+    """Whether TensorFlow's optimizer would give the script another value: it turns log(1 + x) and
+    exp(x) - 1 into exact forms, and drops a product with zeros."""
     sources = [value.node for value in node.inputs]
-    if node.op == "Reshape":  # it costs nothing, where ours would copy
-        return sources[0].op not in _SUMS and not all(op in _SPREADS for op in users)
     if node.op in ("Mul", "RealDiv"):
         return any(map(_is_zero, sources))
     return ("Add" in node.op and "Log" in users) or (node.op == "Sub" and sources[0].op == "Exp")
+
+
+def _would_copy(node: Node, users: list[str], origins: Origins) -> bool:
+    """A reshape of what may be large, which costs nothing as TensorFlow's op."""
+    if node.op != "Reshape" or node.inputs[0].node.op in _SUMS or set(users) <= {*_SPREADS}:
+        return False
+    source = origins[node][0] if node in origins else node
+    shape = source.outputs[0].traced_shape() if source.op == node.op else None
+    return shape is None or math.prod(length or _SMALL for length in shape) >= _SMALL
 
 
 def _is_zero(node: Node) -> bool:

@@ -18,7 +18,7 @@ from matex_comm.tensorflow.kernels.forms import Problem
 from matex_comm.tensorflow.private import Tensor
 
 _WHAT = "the choice of kernels"
-_ROUNDS = 3
+_ROUNDS = 2
 _SET_UP_SECONDS = 0.01  # that a first run may spend before its op
 # They keep close calls from changing between runs. TensorFlow's forms lose most on large tensors.
 _HANDICAPS = {forms.CORE: 1.0, forms.ONEDNN: 1.05, forms.STOCK: 1.15}

@@ -20,7 +20,7 @@ from matex_comm.runtime.errors import MatexError
 from matex_comm.serving import tasks
 from matex_comm.tensorflow import devices
 from matex_comm.tensorflow.graphs import shipping
-from matex_comm.tensorflow.served import resident, worker
+from matex_comm.tensorflow.served import caller, resident, worker
 
 
 def stepper(front=lambda x: x, back=lambda loss: None):
@@ -363,6 +363,8 @@ def a_forked_child_keeps_the_values_that_it_was_born_with():
 
 
 def memory():
+    """But for the plans that are kept for a sweep, of which there is a fixed number."""
+    caller.forget_plans()
     gc.collect(), gc.collect()
     return everywhere(on_workers.holdings)
 

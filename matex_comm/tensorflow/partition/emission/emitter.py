@@ -245,9 +245,11 @@ class Emitter:
         division, shapes = self._division, []
         layouts = [*division.wants(node), *map(division.layout, node.outputs)]
         for value, layout in zip(node.inputs + node.outputs, layouts):
-            sizes = [division.sizes.likely([n]) for n in self._analysis.shape(value) or ()]
+            shape = self._analysis.shape(value) or ()
+            sizes = [division.sizes.likely([length]) for length in shape]
             for k, split in splits_of(layout or self._whole):
-                sizes[split.axis] = -(-sizes[split.axis] // division.mesh[k].size)
+                if division.sizes.known([shape[split.axis]]):  # or more ranks may bring more rows
+                    sizes[split.axis] = -(-sizes[split.axis] // division.mesh[k].size)
             shapes.append(tuple(sizes))
         return shapes
 

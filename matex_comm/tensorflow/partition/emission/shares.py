@@ -67,11 +67,7 @@ class Share:
 
     def one_each(self) -> "Share":
         """Of a tensor with one row for each part."""
-        parts, others = (
-            self.numbers["parts"],
-            numbers.compute(self._home, "Sub", self.numbers["parts"], 1),
-        )
-        return self._changed(start=self.numbers["place"], mine=1, total=parts, others=others)
+        return self._changed(start=self.numbers["place"], mine=1, total=self.numbers["parts"])
 
     def joined(self, b: Builder, other: "Share") -> "Share":
         """For a sum along both axes of the mesh; only `description` and `scale` hold."""

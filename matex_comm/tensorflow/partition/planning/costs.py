@@ -98,6 +98,11 @@ def is_rows(symbol: dims.Symbol) -> bool:
     return symbol.early and symbol.axis == 0
 
 
+def balance(rows: int, ranks: int) -> float:
+    """How busy the ranks are on average, if the busiest always is."""
+    return rows / (ranks * math.ceil(rows / ranks))
+
+
 class Costs:
     """Along one mesh axis."""
 
@@ -116,7 +121,8 @@ class Costs:
         return (self.sizes.known([total]) or self.ranks) < self.ranks
 
     def balance(self, span: Span | None) -> float:
-        return 1 / (self.ranks * self.share(span))
+        total = self.sizes.known([span.total]) if span else 1
+        return balance(total, self.ranks) if total else 1
 
     def halo(self, value: Value, span: Span) -> float:
         """The rank's own rows are copied, and about two more arrive."""

@@ -186,13 +186,9 @@ def _group_counts(sizes: Sizes, size: int) -> set[int]:
     """As many groups as the batch can keep busy, and as make the mesh a square."""
     divisors = [count for count in range(2, size) if size % count == 0]
     batch = max((sizes.known([rows]) or 1 for rows in sizes.analysis.batch), default=1)
-    busy = [count for count in divisors if _balance(batch, count) >= _GOOD]
+    busy = [count for count in divisors if costs.balance(batch, count) >= _GOOD]
     square = [count for count in divisors if count * count <= size and size >= _SQUARE]
     return {*busy[-1:], *square[-1:]}
-
-
-def _balance(rows: int, ranks: int) -> float:
-    return rows / (ranks * math.ceil(rows / ranks))
 
 
 def _sample(analysis: Analysis) -> tuple[int, int]:
@@ -216,7 +212,9 @@ class Doubt(NamedTuple):
         return self.always or bool(self.ranks)
 
     def matters(self, rows: int) -> bool:
-        return rows > 0 and (self.always or (self.ranks > 0 and _balance(rows, self.ranks) < _GOOD))
+        return rows > 0 and (
+            self.always or (self.ranks > 0 and costs.balance(rows, self.ranks) < _GOOD)
+        )
 
 
 def doubt(division: Division, prices: Prices) -> Doubt:
