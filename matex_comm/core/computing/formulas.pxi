@@ -90,14 +90,15 @@ cdef bint read_lengths(Tensor* shape, Tensor* lengths) noexcept nogil:
 
 cdef bint shape_sum(Item* item, Tensor* x, Tensor* axes, bint keeps_axes) noexcept nogil:
     cdef int64_t place, axis
+    cdef uint64_t summed = 0
     take_shape(&item.memory, x)
     for place in range(count_of(axes)):
         axis = integer_at(axes, place)
         axis += x.rank * (axis < 0)
-        if not 0 <= axis < x.rank:
+        if not 0 <= axis < x.rank or summed >> axis & 1:
             return False
-        item.memory.dims[axis] = 1
-        item.dropped |= <uint64_t>(not keeps_axes) << axis
+        item.memory.dims[axis], summed = 1, summed | <uint64_t>1 << axis
+    item.dropped = 0 if keeps_axes else summed
     return True
 
 
@@ -133,6 +134,13 @@ cdef bint shape_rearranged(Item* item, Tensor* x, Tensor* lengths) noexcept nogi
     return item.code == TILE or (stretch(&both, x) and have_one_shape(&both, y))
 
 
+cdef bint may_meet(int code, Tensor* x, Tensor* y) noexcept nogil:
+    """For the additions that do not broadcast freely."""
+    if code == BIAS_ADD:
+        return x.rank > 1 and y.rank == 1 and x.dims[x.rank - 1] == y.dims[0]
+    return code != ADD_N or have_one_shape(x, y)
+
+
 cdef bint find_shape(void* context, Item* items, int place, Instruction* step, Tensor* inputs) noexcept nogil:
     cdef Item* item = items + place
     cdef Tensor* x = &items[item.operands[0]].memory
@@ -144,6 +152,8 @@ cdef bint find_shape(void* context, Item* items, int place, Instruction* step, T
         if not shape_rearranged(item, x, &inputs[step.b]):
             return refuse(context, "The requested shape does not fit the input")
     else:
+        if not may_meet(item.code, x, &items[item.operands[1]].memory):
+            return refuse_shapes(context, x, &items[item.operands[1]].memory)
         take_shape(&item.memory, x)
         for k in range(1, 3):
             if not stretch(&item.memory, &items[item.operands[k]].memory):

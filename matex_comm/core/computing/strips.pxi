@@ -16,7 +16,7 @@ cdef extern from *:
     #define EACH(value) \\
         for (int i = 0; i < n; i++) { float p = a[i], q = b[i], r = c[i]; y[i] = value; } break
         switch (code) {
-            case 0: EACH(p + q);
+            case 0: case 21: case 22: EACH(p + q);
             case 1: EACH(p - q);
             case 2: EACH(p * q);
             case 3: EACH(p / q);
@@ -116,7 +116,9 @@ cdef extern from *:
     void add_where(float*, const float*, const int*, int, int64_t) noexcept nogil
 
 cdef enum Code:
-    LOAD = 21
+    ADD_N = 21
+    BIAS_ADD
+    LOAD
     STORE
     IDENTITY
     TOTAL
@@ -131,7 +133,7 @@ cdef enum:
 # The steps of a formula, by code. Each that has a capital is TensorFlow's op of that name.
 FORMULA_STEPS = """
     AddV2 Sub Mul RealDiv Maximum Minimum Square Sqrt Rsqrt Neg Abs Sign SquaredDifference Relu
-    ReluGrad RsqrtGrad Greater GreaterEqual Less LessEqual SelectV2
+    ReluGrad RsqrtGrad Greater GreaterEqual Less LessEqual SelectV2 AddN BiasAdd
     load store Identity Sum Mean Reshape BroadcastTo Tile
 """.split()
 LONGEST_FORMULA = MAX_STEPS

@@ -13,24 +13,28 @@ _MOST_THREADS = 2  # of a rank for which a formula, on one thread, beats TensorF
 
 def improve(plan: partition.Plan) -> None:
     """A collective. All ranks make the same choices, as they must round alike."""
-    graphs = list(dict.fromkeys(_open(plan.graph)))
-    nodes = [node for graph in graphs for node in graph.nodes if _is_open(node)]
+    graphs, threads = list(dict.fromkeys(_open(plan.graph))), world.current().threads
+    # An op in one of TF 1's branches may not run, and no op that waits for it would.
+    branches = set[Node]().union(*(ir.conditional(graph.nodes) for graph in graphs))
+
+    def is_open(node: Node) -> bool:
+        return _is_open(node) and node not in branches
+
     if not private.determinism.is_op_determinism_enabled():  # a time may differ from run to run
-        timed = (node for node in nodes if node.op in forms.TIMED and node in plan.likely)
-        found = ((node, forms.problem(node, plan.likely[node]())) for node in timed)
+        timed = (n for graph in graphs for n in graph.nodes if n.op in forms.TIMED and is_open(n))
+        found = ((n, forms.problem(n, plan.likely[n]())) for n in timed if n in plan.likely)
         problems = {node: problem for node, problem in found if problem}
-        chosen = trials.fastest(set(problems.values()))
+        chosen = trials.fastest(dict.fromkeys(problems.values()))
         choices = {node: (problem, chosen[problem]) for node, problem in problems.items()}
         for graph in graphs:
             forms.restate(graph, choices)
     # A TF 1 graph leaves its reads and writes unordered, so no read may be put off.
-    if plan.graph.template and world.current().threads <= _MOST_THREADS:
-        for graph in graphs:
-            fusion.fuse(graph, _is_open, plan.origins)
-            if world.current().threads == 1:
-                if settings.current().overlap:
-                    order.overlap_sums(graph)
-                order.one_at_a_time(graph)
+    for graph in graphs if plan.graph.template and threads <= _MOST_THREADS else ():
+        fusion.fuse(graph, is_open, plan.origins)
+        if threads == 1 and settings.current().overlap:
+            order.overlap_sums(graph)
+        if threads == 1:
+            order.one_at_a_time(graph, is_open)
 
 
 def _is_open(node: Node) -> bool:

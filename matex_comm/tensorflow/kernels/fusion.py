@@ -20,10 +20,10 @@ FORMULA = "CoreFormula"
 Origins = dict[Node, tuple[Node, bool]]
 
 _CODES = {name: code for code, name in enumerate(_core.FORMULA_STEPS)}
-_SAME_AS = {"Add": "AddV2", "BiasAdd": "AddV2", "StopGradient": "Identity", "Cast": "Abs"}
+_SAME_AS = {"Add": "AddV2", "StopGradient": "Identity", "Cast": "Abs"}
 _SUMS, _SPREADS = ("Sum", "Mean"), ("BroadcastTo", "Tile")
 _WITH_INTEGERS = (*_SUMS, *_SPREADS, "Reshape")  # after their first input
-_KNOWN = {*_CODES, *_SAME_AS, "AddN"}
+_KNOWN = {*_CODES, *_SAME_AS}
 _FREE = ("Identity", "StopGradient", "Reshape")
 # These round otherwise than TensorFlow's, so no rank may leave one out where another joins it.
 _ALWAYS = (*_SUMS, "Rsqrt", "Sqrt", "RsqrtGrad", "RealDiv")
@@ -203,7 +203,7 @@ def _write(b: Builder, nodes: list[Node], readers: Readers) -> tuple[Node, list[
                 places[value] = step("load", given(value))
         operands = [places[value] for value in _operands(node)]
         if node.op == "AddN":
-            place = functools.reduce(functools.partial(step, "AddV2"), operands)
+            place = functools.reduce(functools.partial(step, "AddN"), operands)
         elif node.op in _WITH_INTEGERS:
             place = step(node.op, *operands, given(node.inputs[1]), node.attr("keep_dims", 0))
         else:

@@ -1,5 +1,7 @@
 """Fixes the order of a graph's costly ops, for a rank that has one core."""
 
+from collections.abc import Callable
+
 from matex_comm.tensorflow.graphs import ir
 from matex_comm.tensorflow.graphs.ir import Graph, Node
 from matex_comm.tensorflow.kernels import fusion
@@ -28,11 +30,11 @@ def overlap_sums(graph: Graph) -> None:
     graph.nodes += since
 
 
-def one_at_a_time(graph: Graph) -> None:
+def one_at_a_time(graph: Graph, is_open: Callable[[Node], bool]) -> None:
     """Left to itself, TensorFlow takes them in an order that differs between ranks. Rank 0's two
     threads would also evict each other's data, and one would spin while the other has work."""
     latest: list[Node] = []
-    for node in graph.nodes:
+    for node in filter(is_open, graph.nodes):
         is_collective = node.op.startswith("Matex") and node.op != "MatexCount"
         if _is_heavy(node) or is_collective or node.op == fusion.FORMULA:
             node.control, latest = node.control + latest, [node]

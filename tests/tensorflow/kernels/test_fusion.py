@@ -131,3 +131,19 @@ def test_shapes_that_do_not_broadcast_give_tensorflows_error(rewritten):
         tf.errors.InvalidArgumentError, match=r"Incompatible shapes: \[2,3\] vs. \[4\]"
     ):
         rewritten(lambda a, b: 2 * (a + b), inputs, fuse)
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda a, b: tf.add_n([a, b]),
+        lambda a, b: tf.nn.bias_add(a, b[0]),
+        lambda a, b: tf.reduce_sum(a, tf.shape(b)),
+    ],
+)
+def test_an_op_that_would_refuse_these_shapes_still_does(rewritten, add):
+    inputs = [np.ones([2, 3], "float32"), np.ones([1, 1], "float32")]
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        add(*map(tf.constant, inputs))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        rewritten(lambda a, b: 2 * add(a, b), inputs, fuse)

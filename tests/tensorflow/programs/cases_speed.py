@@ -52,6 +52,21 @@ def an_op_fails_while_a_sum_is_posted():
     return results
 
 
+@case(divided=None)
+def work_after_a_branch_of_tf_1_runs_whichever_is_taken():
+    weights = tf.constant(data(4, 4))
+
+    def build(x, flag):
+        x = 2 * (x @ weights) + 1
+        no, yes = tf.raw_ops.Switch(data=x, pred=flag)
+        taken, _ = tf.raw_ops.Merge(inputs=[no @ weights + 1, 3 * yes - 1])
+        return 2 * (taken @ weights) + 1
+
+    specs = [tf.TensorSpec([6, 4]), tf.TensorSpec([], tf.bool)]
+    function, x = tf.compat.v1.wrap_function(build, specs), tf.constant(data(6, 4))
+    return [function(x, tf.constant(flag)) for flag in (True, False)]
+
+
 @case
 def a_sweep_plans_once():
     x, y = data(22, 6), data(22, 2)
