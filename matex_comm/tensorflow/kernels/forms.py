@@ -12,6 +12,7 @@ from matex_comm.tensorflow import private
 from matex_comm.tensorflow.graphs import ir
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.kernels import products
+from matex_comm.tensorflow.partition.dims import Guess
 
 STOCK, ONEDNN, CORE = "stock", "oneDNN", "core"
 Sizes = tuple[int, ...]
@@ -84,6 +85,8 @@ def problem(node: Node, shapes: Sequence[Sizes]) -> Problem | None:
     if role is None:
         return None
     x, kernel = (shapes[-1 if place + 1 == role else place] for place in range(2))
+    if any(isinstance(length, Guess) for length in (x[-1], *kernel)):  # it may prove to be grouped
+        return None
     return _convolution(node, role, x, kernel)
 
 
@@ -132,8 +135,8 @@ def _attrs(node: Node) -> tuple[tuple[str, bytes], ...]:
 
 
 def _onednn(op: str) -> str:
-    """Where oneDNN is on, TensorFlow's own form is oneDNN's. Where the user has turned it off, so
-    it stays."""
+    """Where oneDNN is on, TensorFlow's own form is oneDNN's. Where the user has turned it off, it
+    stays off."""
     is_open = not (private.uses_onednn() or "TF_ENABLE_ONEDNN_OPTS" in os.environ)
     return op if op and is_open and _is_built(op) else ""
 
@@ -154,7 +157,8 @@ def _product(node: Node, left: Sizes, right: Sizes) -> Problem | None:
     while math.prod(lengths.values()) > _MOST:
         batch = [k for k in lengths if lengths[k] > 1 and (a + b + equation.terms[2]).count(k) == 3]
         longest = max(batch or lengths, key=lengths.__getitem__)
-        if not batch and lengths[longest] < 2 * _LEAST_LENGTH:
+        is_short = not batch and lengths[longest] < 2 * _LEAST_LENGTH
+        if is_short and math.prod(lengths.values()) < 4 * _MOST:
             break
         lengths[longest] //= 2
     shapes = tuple(tuple(map(lengths.__getitem__, term)) for term in (a, b))
@@ -185,9 +189,8 @@ class _Window(NamedTuple):
     def of(cls, node: Node, extents: Sizes) -> "_Window | None":
         strides, count = node.attr("strides"), len(extents)
         rates = node.attr("dilations") or [1] * len(strides)
-        pads = node.attr("explicit_paddings") or [-(node.attr("padding") == "SAME")] * 2 * len(
-            rates
-        )
+        pad = -1 if node.attr("padding") == "SAME" else 0
+        pads = node.attr("explicit_paddings") or [pad] * 2 * len(strides)
         is_plain = len(strides) == len(rates) == count + 2 and min(strides + rates) > 0
         if not is_plain or {strides[0], strides[-1], rates[0], rates[-1]} != {1}:
             return None

@@ -84,9 +84,8 @@ def _time(run: Callable[[], list[Tensor]]) -> tuple[float, np.ndarray]:
 
 def _inputs(problem: Problem) -> list[Tensor]:
     place, dtype = problem.integers or (-1, tf.int32)
-    noise = (
-        np.random.default_rng(0).integers(-8, 9, 8191).astype(problem.dtype.as_numpy_dtype)
-    )  # with ties
+    whole_numbers = np.random.default_rng(0).integers(-8, 9, 8191)  # so that there are ties
+    noise = whole_numbers.astype(problem.dtype.as_numpy_dtype)
     return [
         private.adopt_array(np.array(shape, dtype.as_numpy_dtype), dtype)
         if number == place

@@ -117,3 +117,7 @@ def estimate(shape: Iterable[Dim] | None) -> int:
     """How many elements a tensor is likely to have."""
     size = product(map(resolve, shape or ()))
     return factor_of(size) * TYPICAL ** len(symbols_of(size))
+
+
+class Guess(int):
+    """The likely value of a length that is open."""

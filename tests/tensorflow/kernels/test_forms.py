@@ -117,6 +117,31 @@ def test_a_convolution_and_its_gradients(rewritten, seed):
             np.testing.assert_array_equal(rewritten(run, inputs, rewrite)[0][0], want, form)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 3])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_depthwise_convolution_and_its_gradients(rewritten, rows, stride):
+    def function(x, w):
+        with tf.GradientTape() as tape:
+            tape.watch([x, w])
+            y = tf.nn.depthwise_conv2d(x, w, [1, stride, stride, 1], "SAME")
+        return y, *tape.gradient(y, [x, w], y)
+
+    def rewrite(graph):
+        x, w = (2, 6, 6, 4), (3, 3, 4, 2)
+        nodes = [node for node in graph.nodes if node.op in forms.TIMED]
+        shapes = {node: [x, w, w if "Filter" in node.op else x] for node in nodes}
+        problems = {node: forms.problem(node, shapes[node]) for node in nodes}
+        assert len(problems) == 3
+        forms.restate(graph, {node: (each, forms.ONEDNN) for node, each in problems.items()})
+
+    if not forms._onednn("_MklNativeDepthwiseConv2dNative"):
+        pytest.skip("its only form here is TensorFlow's own")
+    random = np.random.default_rng(0)
+    inputs = [whole_numbers(random, shape) for shape in ([rows, 6, 6, 4], [3, 3, 4, 2])]
+    for pair in zip(rewritten(function, inputs, rewrite)[0], function(*map(tf.constant, inputs))):
+        np.testing.assert_array_equal(*pair)
+
+
 def test_a_dilated_convolution(rewritten):
     random = np.random.default_rng(0)
     inputs = [whole_numbers(random, shape) for shape in ([2, 9, 8, 3], [3, 2, 3, 4])]

@@ -33,6 +33,14 @@ def kernels_are_chosen_by_trial_and_sums_are_posted_ahead():
     return results
 
 
+@case
+def a_convolution_of_open_channels_may_be_grouped():
+    kernel = tf.Variable(data(3, 3, 64, 8))
+    specs = [tf.TensorSpec([4, 16, 16, None])]
+    function = tf.function(lambda x: tf.nn.conv2d(x, kernel, 1, "SAME"), input_signature=specs)
+    return [function(data(4, 16, 16, channels)) for channels in (64, 128)]
+
+
 @case(divided=None)
 def an_op_fails_while_a_sum_is_posted():
     left, right = (tf.Variable(data(4, 4)) for _ in range(2))

@@ -11,7 +11,7 @@ import tensorflow as tf
 from matex_comm.tensorflow.graphs import ir, numbers, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims, sourcing
-from matex_comm.tensorflow.partition.dims import Scope, Symbol
+from matex_comm.tensorflow.partition.dims import Guess, Scope, Symbol
 from matex_comm.tensorflow.partition.emission import bodies
 from matex_comm.tensorflow.partition.emission.collectives import Lanes
 from matex_comm.tensorflow.partition.emission.redistribution import Redistributor, splits_of
@@ -246,7 +246,7 @@ class Emitter:
         layouts = [*division.wants(node), *map(division.layout, node.outputs)]
         for value, layout in zip(node.inputs + node.outputs, layouts):
             shape = self._analysis.shape(value) or ()
-            sizes = [division.sizes.likely([length]) for length in shape]
+            sizes = [n if isinstance(n, int) else Guess(division.sizes.likely([n])) for n in shape]
             for k, split in splits_of(layout or self._whole):
                 if division.sizes.known([shape[split.axis]]):  # or more ranks may bring more rows
                     sizes[split.axis] = -(-sizes[split.axis] // division.mesh[k].size)
