@@ -19,19 +19,27 @@ def decisions(seconds_of, calls, multiply_adds=1e6):
 
 def test_a_function_that_is_quicker_alone_ends_up_alone():
     made = decisions(lambda divides, _: 0.01 if divides else 0.005, 3000)
-    assert all(made[:500])
-    assert not any(made[1000:])
+    assert all(made[:1000])
+    assert not any(made[1500:])
 
 
 @pytest.mark.parametrize("alone", [0.0098, 0.02])
 def test_any_other_is_tried_briefly_and_stays_divided(alone):
     made = decisions(lambda divides, _: 0.01 if divides else alone, 3000)
     assert 0 < made.count(False) < 40
-    assert all(made[1000:])
+    assert all(made[1500:])
+
+
+def test_a_hopeless_trial_ends_after_two_calls():
+    assert decisions(lambda divides, _: 0.01 if divides else 0.03, 3000).count(False) == 2
+
+
+def test_pauses_bring_the_trial_no_nearer():
+    assert all(decisions(lambda _, now: 30 if 0.095 < now % 30 < 0.105 else 0.01, 200))
 
 
 def test_the_choice_is_made_again_later():
-    made = decisions(lambda divides, now: 0.01 if divides or now > 20 else 0.005, 9000)
+    made = decisions(lambda divides, now: 0.01 if divides or now > 20 else 0.005, 12000)
     assert not made[2000]
     assert all(made[-1000:])
 

@@ -15,13 +15,15 @@ from matex_comm.runtime import log, settings, world
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.timing import steps
 
-# The first trial comes after so many seconds, or so many times the first call's if that is more.
-_PATIENCE, _FIRST_CALLS = 5.0, 5
+# A trial costs about as much as the first call did. It waits for so many seconds of calls, or for so
+# many times the first call's if that is more.
+_PATIENCE, _FIRST_CALLS = 10.0, 20
 _LONGEST_WAIT = 60.0  # for the early verdict, which must see divided steps
 _LATER = 8  # times as long until each further trial
 _TURN_SECONDS, _TURN_CALLS, _ROUNDS = 0.25, 5, 2
 _LONGEST_CALL = 0.25  # a longer one may need more memory than one rank has
-_FASTEST_RATE = 5e10  # multiply-adds a second, of one thread in TensorFlow's own kernels
+_FASTEST_RATE = 2.5e10  # multiply-adds a second, of a step on one thread in TensorFlow's kernels
+_HOPELESS = 1.5  # times the divided time, after which a turn alone ends at once
 _MARGIN = 0.93  # of the divided time, that running alone must beat in every round
 
 Calls = Generator[bool, None, list[float]]  # yields whether each is divided; returns their periods
@@ -62,17 +64,21 @@ class Pace:
             least = self._arithmetic / (_FASTEST_RATE * world.current().threads)
             if not least < _MARGIN * divided < _LONGEST_CALL:
                 return False
-            yield from self._calls(False, 0, 1)  # TensorFlow may have to prepare its graph
+            _, probe = yield from self._calls(
+                False, 0, 2
+            )  # the first may have to prepare its graph
+            if probe > _HOPELESS * divided:
+                return False
             alone = statistics.median((yield from self._calls(False, _TURN_SECONDS, _TURN_CALLS)))
             if alone > _MARGIN * divided:
                 return False
         return True
 
     def _calls(self, divides: bool, seconds: float, fewest: int) -> Calls:
-        """Only the latest periods are returned."""
+        """Only the latest periods are returned. A pause does not count towards the seconds."""
         periods: list[float] = []
-        began = latest = self._clock()
-        while len(periods) < fewest or latest - began < seconds:
+        latest = self._clock()
+        while len(periods) < fewest or seconds > 0:
             measures = divides and not periods
             before = _core.statistics()["arithmetic"] if measures else 0
             if not divides:
@@ -82,6 +88,6 @@ class Pace:
                 self._arithmetic = _core.statistics()["arithmetic"] - before
             now = self._clock()
             periods.append(now - latest)
-            latest = now
+            latest, seconds = now, seconds - min(now - latest, _LONGEST_CALL)
             del periods[:-1000]
         return periods
