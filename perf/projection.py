@@ -117,7 +117,10 @@ def main() -> None:
     cluster = Cluster(link, speed=options.node_speed)
 
     pairs = ((model, links.LINKS[name]) for model in options.check for name in options.links)
-    checks = [check(*pair, options.steps) for pair in pairs]
+    checks = []
+    for pair in pairs:
+        checks.append(check(*pair, options.steps))
+        print(checks[-1], file=sys.stderr)
     projected = {model: project(model, cluster, options.steps) for model in options.models}
 
     results = {"command": sys.argv, "checks": checks, "nodes": NODES, "projected": projected}

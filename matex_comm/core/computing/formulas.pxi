@@ -209,8 +209,9 @@ cdef inline Tensor* domain_of(Item* items, Item* item) noexcept nogil:
 
 cdef void tile(float* y, const float* x, int64_t* wanted, int64_t* given, int rank) noexcept nogil:
     cdef int64_t i, y_row = 1, x_row = 1
-    if not rank:
-        y[0] = x[0]
+    if rank == 1:
+        for i in range(wanted[0] // max(given[0], <int64_t>1)):
+            memcpy(y + i * given[0], x, given[0] * sizeof(float))
         return
     for i in range(1, rank):
         y_row, x_row = y_row * wanted[i], x_row * given[i]

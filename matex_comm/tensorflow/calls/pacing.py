@@ -15,8 +15,8 @@ from matex_comm.runtime import log, settings, world
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.timing import steps
 
-# A trial costs about as much as the first call did. It waits for so many seconds of calls, or for so
-# many times the first call's if that is more.
+# A trial costs about as much as the first call did. It waits for so many seconds of calls, or for
+# so many times the first call's if that is more.
 _PATIENCE, _FIRST_CALLS = 10.0, 20
 _LONGEST_WAIT = 60.0  # for the early verdict, which must see divided steps
 _LATER = 8  # times as long until each further trial

@@ -6,6 +6,7 @@ The graphs are the partitioner's own for that job, so whatever it chooses is wha
 import ctypes
 import gc
 import os
+import resource
 import statistics
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -23,6 +24,7 @@ from matex_comm.tensorflow.timing import moves, profile, steps
 
 _WINDOW_SECONDS = 2.0  # after which fewer steps will do
 _LONGEST_STEP = 3600.0
+_FAULTS_A_SECOND, _FEW_FAULTS = 20_000, 1000  # page faults that cost a step a few percent
 _EVENTS: dict[str, Any] = {"collective": "sum", "start": "start", "wait": "wait"}
 
 
@@ -106,7 +108,7 @@ def _measure(ranks: int, count: int) -> steps.Watcher[Rehearsal]:
         return len(moments) > count or (has_lasted and len(moments) > fewest)
 
     if count > 1:  # the profiler slows short steps
-        moments = yield from steps.window(lambda moments: is_enough(moments, 3))
+        moments = yield from _settled(lambda moments: is_enough(moments, 3), 2 * count)
     taken = yield from profile.take(lambda m: is_enough(m, 1), _LONGEST_STEP, _take_events, _usual)
     (collectives, moved), after = _take_events(), _core.statistics()
     moments = moments if count > 1 else taken.moments
@@ -130,6 +132,27 @@ def _measure(ranks: int, count: int) -> steps.Watcher[Rehearsal]:
     share = divided / arithmetic if arithmetic else 0
     events.sort(key=lambda event: event.at)
     return Rehearsal(ranks, seconds, profiled, events, costs, memory, share, steps.splits_text())
+
+
+def _settled(is_enough: Callable[[list[float]], bool], most: int) -> steps.Watcher[list[float]]:
+    """As `steps.window`, but without up to `most` first steps in which the heap still grows."""
+    first = faults = 0
+
+    def begin() -> None:
+        nonlocal first, faults
+        first, faults = 0, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+    def has_enough(moments: list[float]) -> bool:
+        nonlocal first, faults
+        before, faults = faults, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        is_growing = faults - before > max(
+            _FAULTS_A_SECOND * (moments[-1] - moments[-2]), _FEW_FAULTS
+        )
+        if is_growing and len(moments) <= most + 1:
+            first = len(moments) - 1
+        return is_enough(moments[first:])
+
+    return (yield from steps.window(has_enough, begin))[first:]
 
 
 def _take_events() -> tuple[list[dict[str, int]], list[Event]]:
