@@ -159,7 +159,7 @@ def plot(run: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     links = [link for link in run["links"] if heats(run, link)]
-    figure = Figure(figsize=(10, 0.8 + 2.6 * len(links)), layout="constrained")
+    figure = Figure(figsize=(14, 0.8 + 2.6 * len(links)), layout="constrained")
     legend = {}
     for axes, link in zip(figure.subplots(len(links), squeeze=False)[:, 0], links):
         models = heats(run, link)
@@ -175,7 +175,7 @@ def plot(run: dict[str, Any], path: Path) -> None:
                     low, middle, high = quartiles(ratios)
                     x, error = position + 0.2 * (index - 1.5), [[middle - low], [high - middle]]
                     legend[label] = axes.bar(x, middle, 0.18, yerr=error, color=f"C{index}")
-                    axes.bar_label(legend[label], fmt="%.2f", fontsize=7)
+                    axes.bar_label(legend[label], fmt="%.1f", fontsize=7)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_xticks(range(len(models)), [name.replace("_", "\n") for name in models])
         axes.set(title=link, ylabel="ratio of throughput", ymargin=0.15)

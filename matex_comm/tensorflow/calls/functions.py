@@ -199,10 +199,10 @@ def _plan(
         return _served(record, turn, read, rows, variables + record.constants)
     consistency.adopt_all(filter(None, (reference() for reference in record.models)))
     plan = replicated.plan(read, record.name, rows, args)
-    run = plan and replicated.Function(plans.Runnable(plan))
+    run: Any = plan and replicated.Function(plans.Runnable(plan))
     consistency.start_alike(private.variables_of(trace))
     # A second plan would begin the function's streams again.
-    return _Plan(run, Doubt() if record.has_streams else plan.doubt) if plan and run else None
+    return _Plan(run, Doubt() if record.has_streams else plan.doubt) if plan else None
 
 
 def _served(
