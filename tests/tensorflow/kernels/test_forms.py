@@ -138,7 +138,10 @@ def test_a_depthwise_convolution_and_its_gradients(rewritten, rows, stride):
         pytest.skip("its only form here is TensorFlow's own")
     random = np.random.default_rng(0)
     inputs = [whole_numbers(random, shape) for shape in ([rows, 6, 6, 4], [3, 3, 4, 2])]
-    for pair in zip(rewritten(function, inputs, rewrite)[0], function(*map(tf.constant, inputs))):
+    want = list(function(*map(tf.constant, inputs)))
+    if not rows:  # TensorFlow's own kernel then leaves the kernel's gradient unwritten
+        want[-1] = np.zeros_like(inputs[1])
+    for pair in zip(rewritten(function, inputs, rewrite)[0], want, strict=True):
         np.testing.assert_array_equal(*pair)
 
 
