@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -73,10 +74,12 @@ def lend_rank(launch: launcher.Launch, on_loan: Callable[[], None]) -> None:
     patching.when_imported(
         "jupyter_client.launcher", lambda module: setattr(module, "Popen", loan.start_kernel)
     )
-    patching.when_imported(
-        "jupyter_client.manager",
-        lambda module: patching.wrap(module.KernelManager, "__init__", _allow_a_slow_exit),
-    )
+
+    def adapt(module: Any) -> None:
+        patching.wrap(module.KernelManager, "__init__", _allow_a_slow_exit)
+        patching.wrap(module.KernelManager, "write_connection_file", loan.reserve_ports)
+
+    patching.when_imported("jupyter_client.manager", adapt)
     atexit.register(loan.release_workers)
 
 
@@ -93,7 +96,18 @@ class _Loan:
         self._on_loan, self._pid = on_loan, os.getpid()
         self._accepted, self._accept = os.pipe()
         self._kernel: subprocess.Popen[bytes] | None = None
+        self._reserved: list[socket.socket] = []
         os.set_blocking(self._accepted, False)
+
+    def reserve_ports(self, original: Any, manager: Any, /, *args: Any, **kwargs: Any) -> None:
+        """MPI starts between Jupyter's choice of free ports and the kernel's use of them, and could
+        take one. A port that is bound like this is given only to one who asks for it by number."""
+        original(manager, *args, **kwargs)
+        for port in manager.ports if manager.transport == "tcp" and not self._kernel else ():
+            self._reserved.append(holder := socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with contextlib.suppress(OSError):  # the kernel will report it
+                holder.bind((manager.ip, port))
 
     def start_kernel(self, command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
         from matex_comm.runtime import log

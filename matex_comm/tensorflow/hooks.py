@@ -28,7 +28,7 @@ from matex_comm.tensorflow.inputs import (
 from matex_comm.tensorflow.local import batches, draws, tapes
 from matex_comm.tensorflow.local import fit as local_fit
 from matex_comm.tensorflow.local import sessions as local_sessions
-from matex_comm.tensorflow.served import mirrors
+from matex_comm.tensorflow.served import foresight, mirrors
 from matex_comm.tensorflow.sessions import runs, unseen
 from matex_comm.tensorflow.timing import recording, steps
 
@@ -71,6 +71,7 @@ def _served() -> list[Row]:
         (tf.Graph, "new_operations", unseen.new_operations),
         (private.SymbolicTensor, "consumers", unseen.readers_of),
         (tf.GradientTape, "gradient", steps.of_tape(_pass_on)),
+        (private.func_graph, "func_graph_from_py_func", foresight.after_trace),
         # Inputs
         *((module, name, lineage.record) for module, name in private.dataset_ops()),
         (tf.data.Dataset, "__iter__", steps.of_dataset(iterators.iterate)),

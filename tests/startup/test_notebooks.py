@@ -97,6 +97,27 @@ def test_a_kernel_that_never_starts_mpi(env, tmp_path):
     assert "The notebook ran without the workers" in done.stderr
 
 
+def test_the_kernels_ports_stay_taken_until_it_binds_them(env, tmp_path):
+    look_first = """
+import errno, json, os, socket, sys
+connection = json.load(open(sys.argv[1]))
+for port in (value for name, value in connection.items() if name.endswith("_port")):
+    try:
+        socket.socket().bind((connection["ip"], port))
+    except OSError as error:
+        print(errno.errorcode[error.errno], file=open("ports", "a"))
+os.execv(sys.executable, [sys.executable, "-m", "ipykernel_launcher", "-f", sys.argv[1]])
+"""
+    folder = tmp_path / "jupyter_data_dir" / "kernels" / "other"
+    folder.mkdir(parents=True)
+    argv = [sys.executable, "-c", look_first, "{connection_file}"]
+    spec = {"argv": argv, "display_name": "other", "env": {"MATEX_ENABLE": "0"}}
+    (folder / "kernel.json").write_text(json.dumps(spec))
+    write_notebook(tmp_path / "train.ipynb", CELL, kernel="other")
+    run([*TWO, "jupyter", "execute", "train.ipynb"], tmp_path, env)
+    assert (tmp_path / "ports").read_text().split() == ["EADDRINUSE"] * 5
+
+
 def test_a_runner_that_fails_before_any_kernel(env, tmp_path):
     done = run([*TWO, "jupyter", "execute", "typo.ipynb"], tmp_path, env, check=False)
     assert done.returncode == 1 and "typo.ipynb" in done.stderr

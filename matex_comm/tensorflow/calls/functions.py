@@ -212,13 +212,10 @@ def _served(
     rows: int | None,
     mirrored: list[int],
 ) -> _Plan | None:
-    graph = None
-    with plans.or_whole(record.name):
-        graph = read()
-    names = [node.name for node in graph.walk()] if graph else []
-    if not (graph and (run := caller.function(turn, graph, record.name, rows, mirrored))):
+    frozen = caller.freeze(read, record.name)
+    if not (frozen and (run := caller.function(turn, frozen, record.name, rows, mirrored))):
         return None
-    changed = {old: new for old, new in zip(run.names, names) if old != new}
+    changed = {old: new for old, new in zip(run.names, frozen.names) if old != new}
     may_run_alone = not (record.pair or run.has_shards) and pacing.is_wanted()
     return _Plan(run, run.doubt, 0, changed, pacing.Pace(record.name) if may_run_alone else None)
 

@@ -1,5 +1,6 @@
 """The graph that the partitioner reads and writes: TensorFlow's ops, without its overhead."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ OPAQUE = (tf.string, tf.variant, tf.resource)
 OWN = "_own"  # on an op or an argument that only rank 0 has
 READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp")
 _TOKEN = "matex"
+dtype_of = functools.cache(tf.as_dtype)
 
 
 class Value:
@@ -40,7 +42,7 @@ class Value:
     @property
     def is_plain(self) -> bool:
         """Whether it is an array of numbers, which the core can move."""
-        return self.dtype not in OPAQUE and self.dtype.base_dtype == self.dtype
+        return _is_plain(self.dtype.as_datatype_enum)
 
     def traced_shape(self) -> StaticShape:
         """What TensorFlow knew of its shape as it traced."""
@@ -48,6 +50,11 @@ class Value:
 
     def __repr__(self) -> str:
         return f"{self.node.name}:{self.index}"
+
+
+@functools.cache
+def _is_plain(number: int) -> bool:
+    return number < private.REFERENCE_SHIFT and dtype_of(number) not in OPAQUE
 
 
 class Node:
@@ -84,6 +91,13 @@ class Node:
 
     def set(self, **attrs: Any) -> None:
         self.attrs = {**self.attrs, **{name: encode(value) for name, value in attrs.items()}}
+
+    def leave_xla(self) -> None:
+        self.attrs = {key: value for key, value in self.attrs.items() if not key.startswith("_Xla")}
+
+    def do_nothing(self) -> None:
+        """Become a NoOp, which keeps the order that its control edges give."""
+        self.op, self.inputs, self.attrs, self.stateful = "NoOp", [], {}, False
 
     def sources(self) -> list["Node"]:
         return [value.node for value in self.inputs] + self.control
@@ -201,7 +215,7 @@ def output_slots(definition: Any, attrs: Attributes) -> list[tuple[str, tf.DType
             types = [arg.type or _given(definition, attrs, arg.type_attr).type]
             types *= _given(definition, attrs, arg.number_attr).i if arg.number_attr else 1
         shift = private.REFERENCE_SHIFT if arg.is_ref else 0
-        slots += [(f"{arg.name}:{i}", tf.as_dtype(t + shift)) for i, t in enumerate(types)]
+        slots += [(f"{arg.name}:{i}", dtype_of(t + shift)) for i, t in enumerate(types)]
     return slots
 
 

@@ -106,14 +106,14 @@ def _keep_axes(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
 
 def _drop(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
     """As XLA does."""
-    node.op, node.inputs, node.attrs, node.stateful = "NoOp", [], {}, False
+    node.do_nothing()
     return {}
 
 
 def _draw_as_xla_does(b: Builder, node: Node, readers: Readers) -> dict[Value, Value]:
     """XLA has its own numbers, so a stateless draw is always compiled. Its seed for a stateful
     one would differ between ranks, so that is never compiled."""
-    node.attrs = {key: value for key, value in node.attrs.items() if not key.startswith("_Xla")}
+    node.leave_xla()
     if node.stateful:
         return {}
     body = Graph([ir.argument(f"input_{i}", value.dtype) for i, value in enumerate(node.inputs)])

@@ -115,13 +115,13 @@ def _read_into(
     compiled |= _must_compile(definition)
     values = {arg.name: value for arg, value in zip(definition.signature.input_arg, args)}
     nodes = {name: value.node for name, value in values.items()}
-    own = []
+    own, traced = [], _Shapes(trace)
     for proto in definition.node_def:
         signature = private.op_definition(proto.op) or _signature(library.get(proto.op))
         slots = ir.output_slots(signature, proto.attr)
         node = Node(proto.op, prefix + proto.name, (), proto.attr, [dtype for _, dtype in slots])
         node.device = proto.device
-        node.traced = functools.partial(_traced, trace, proto.name, proto.op)
+        node.traced = functools.partial(traced.of, proto.name, proto.op)
         nodes[proto.name] = node
         values.update((f"{proto.name}:{slot}", v) for (slot, _), v in zip(slots, node.outputs))
         own.append(node)
@@ -180,7 +180,7 @@ def _open(graph: Graph, call: Node, callee: Any, library: Library, compiled: boo
         ends = [value.node for value in outputs]
         for node, value in zip(ends, call.inputs):
             node.control, node.traced = list(begin), [value.traced_shape()].__getitem__
-    call.op, call.inputs, call.attrs, call.stateful = "NoOp", [], {}, False
+    call.do_nothing()
     call.control, call.outputs = begin + ends, []
     return outputs
 
@@ -202,9 +202,12 @@ def _signature(function: Any) -> Any:
     return private.definition_of(function).signature
 
 
-def _traced(trace: Any, name: str, op: str, index: int) -> ir.StaticShape:
-    try:
-        found = trace.get_operation_by_name(name)
-    except (KeyError, AttributeError):
-        return None
-    return ir.static_shape(found.outputs[index].shape) if found.type == op else None
+class _Shapes:
+    """Those that a trace has found. A function may have no trace."""
+
+    def __init__(self, trace: Any) -> None:
+        self._ops = {op.name: op for op in trace.get_operations()} if trace else {}
+
+    def of(self, name: str, op: str, index: int) -> ir.StaticShape:
+        found = self._ops.get(name)
+        return ir.static_shape(found.outputs[index].shape) if found and found.type == op else None

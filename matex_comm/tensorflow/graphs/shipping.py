@@ -3,7 +3,7 @@
 import hashlib
 import io
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -14,20 +14,43 @@ from matex_comm.tensorflow.graphs.ir import Graph, Node
 _LARGE = 1 << 24  # bytes
 
 
-def freeze(top: Graph) -> bytes:
-    attributes: dict[bytes, int] = {}
+class Frozen(NamedTuple):
+    structure: bytes  # all but the names
+    names: list[str]  # of the ops and the arguments
+    outlines: list[bytes | None]  # of the graphs
+    ops: list[str]  # the kinds that it has
+    may_hold_state: bool  # in an op's name or kernel
 
-    def attribute(value: Any) -> int:
-        return attributes.setdefault(value.SerializeToString(), len(attributes))
+    def digest(self) -> bytes | None:
+        """Graphs with the same one can share a plan. None if it has state or large constants."""
+        can_share = not self.may_hold_state and len(self.structure) < _LARGE
+        return hashlib.blake2b(self.structure).digest() if can_share else None
+
+
+def freeze(top: Graph) -> Frozen:
+    attributes: dict[bytes, int] = {}
+    names: list[str] = []
+    outlines: list[bytes | None] = []
+
+    def attrs(node: Node) -> list[tuple[str, int]]:
+        given = {name: node.attrs[name] for name in sorted(node.attrs) if name != "_class"}
+        for name in ir.BODIES.get(node.op, ("f",)) if node.bodies else ():
+            if name in given:
+                given[name] = _without_names(given[name])
+        return [
+            (name, attributes.setdefault(value.SerializeToString(), len(attributes)))
+            for name, value in given.items()
+        ]
 
     def flat(graph: Graph) -> Any:
         places = {node: place for place, node in enumerate(graph.args + graph.nodes)}
+        names.extend(node.name for node in places)
+        outlines.append(outline := _outline(graph.template))
         nodes = [
             (
-                (node.op, node.name, node.device, node.stateful),
+                (node.op, node.device, node.stateful, attrs(node)),
                 [(places[value.node], value.index) for value in node.inputs],
-                [places[source] for source in node.control],
-                {name: attribute(value) for name, value in node.attrs.items()},
+                sorted(places[source] for source in node.control),
                 [value.dtype.as_datatype_enum for value in node.outputs],
                 [value.traced_shape() for value in node.outputs],
                 list(map(flat, node.bodies)),
@@ -35,41 +58,40 @@ def freeze(top: Graph) -> bytes:
             for node in places
         ]
         outputs = [(places[value.node], value.index) for value in graph.outputs]
-        return len(graph.args), nodes, outputs, _outline(graph.template), graph.compiled
-
-    return pickle.dumps((flat(top), list(attributes)))
-
-
-def structure(top: Graph) -> bytes | None:
-    """A digest of all but the names. None if an op's name or kernel may hold its state, or if the
-    graph's constants are too large to keep."""
-    if any(_may_hold_state(node) for node in top.walk()):
-        return None
-
-    def attrs(node: Node) -> list[tuple[str, bytes]]:
-        names = {"_class", *(ir.BODIES.get(node.op, ("f",)) if node.bodies else ())}
-        return [
-            (k, node.attrs[k].SerializeToString()) for k in sorted(node.attrs) if k not in names
-        ]
-
-    def flat(graph: Graph) -> Any:
-        places = {node: place for place, node in enumerate(graph.args + graph.nodes)}
-        nodes = [
-            (
-                (node.op, node.device, node.stateful, attrs(node), list(map(flat, node.bodies))),
-                [(places[value.node], value.index) for value in node.inputs],
-                sorted(places[source] for source in node.control),
-                [(value.dtype.as_datatype_enum, value.traced_shape()) for value in node.outputs],
-            )
-            for node in places
-        ]
-        outputs = [(places[value.node], value.index) for value in graph.outputs]
-        return nodes, outputs, _nameless_outline(graph.template), graph.compiled
+        return len(graph.args), nodes, outputs, graph.compiled, outline and _nameless(outline)
 
     packer = pickle.Pickler(packed := io.BytesIO())
     packer.fast = True  # or equal values would be written otherwise if they are one object
-    packer.dump(flat(top))
-    return hashlib.blake2b(packed.getbuffer()).digest() if packed.tell() < _LARGE else None
+    packer.dump((flat(top), list(attributes)))
+    ops, has_state = sorted({node.op for node in top.walk()}), any(map(_may_hold_state, top.walk()))
+    return Frozen(packed.getvalue(), names, outlines, ops, has_state)
+
+
+def thaw(frozen: Frozen) -> Graph:
+    flat, serialized = pickle.loads(frozen.structure)
+    attributes = list(map(ir.AttrValue.FromString, serialized))
+    names, outlines = iter(frozen.names), iter(frozen.outlines)
+
+    def build(args: int, flats: list[Any], outputs: Any, compiled: bool, _: Any) -> Graph:
+        nodes: list[Node] = []
+        outline, named = next(outlines), list(zip(flats, names))
+        for ((op, device, stateful, attrs), inputs, control, types, shapes, bodies), name in named:
+            node = Node(
+                op,
+                name,
+                [nodes[place].outputs[index] for place, index in inputs],
+                {key: attributes[number] for key, number in attrs},
+                map(ir.dtype_of, types),
+            )
+            node.device, node.stateful, node.traced = device, stateful, shapes.__getitem__
+            node.control = [nodes[place] for place in control]
+            node.bodies = [build(*body) for body in bodies]
+            nodes.append(node)
+        results = [nodes[place].outputs[index] for place, index in outputs]
+        template = None if outline is None else private.FunctionDef.FromString(outline)
+        return Graph(nodes[:args], nodes[args:], results, template, compiled)
+
+    return build(*flat)
 
 
 def _may_hold_state(node: Node) -> bool:
@@ -79,9 +101,15 @@ def _may_hold_state(node: Node) -> bool:
     return makes_one or "seed2" in node.attrs or "shared_name" in node.attrs
 
 
-def _nameless_outline(definition: Any) -> bytes | None:
-    if (outline := _outline(definition)) is None:
-        return None
+def _without_names(bodies: Any) -> Any:
+    """A body gets a name of ours as it is written."""
+    copy = ir.AttrValue.FromString(bodies.SerializeToString())
+    for function in copy.list.func or [copy.func]:
+        function.name = ""
+    return copy
+
+
+def _nameless(outline: bytes) -> bytes:
     kept = private.FunctionDef.FromString(outline)
     for name in ("name", "output_arg", "control_output"):
         kept.signature.ClearField(name)
@@ -100,28 +128,3 @@ def _outline(definition: Any) -> bytes | None:
     for name in kept:
         getattr(outline, name).MergeFrom(getattr(definition, name))
     return outline.SerializeToString()
-
-
-def thaw(frozen: bytes) -> Graph:
-    flat, serialized = pickle.loads(frozen)
-    attributes = list(map(ir.AttrValue.FromString, serialized))
-
-    def build(args: int, flats: list[Any], outputs: Any, outline: Any, compiled: bool) -> Graph:
-        nodes: list[Node] = []
-        for (op, name, device, stateful), inputs, control, attrs, types, shapes, bodies in flats:
-            node = Node(
-                op,
-                name,
-                [nodes[place].outputs[index] for place, index in inputs],
-                {key: attributes[number] for key, number in attrs.items()},
-                map(tf.as_dtype, types),
-            )
-            node.device, node.stateful, node.traced = device, stateful, shapes.__getitem__
-            node.control = [nodes[place] for place in control]
-            node.bodies = [build(*body) for body in bodies]
-            nodes.append(node)
-        results = [nodes[place].outputs[index] for place, index in outputs]
-        template = None if outline is None else private.FunctionDef.FromString(outline)
-        return Graph(nodes[:args], nodes[args:], results, template, compiled)
-
-    return build(*flat)

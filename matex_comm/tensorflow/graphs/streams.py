@@ -42,7 +42,7 @@ def share(graph: Graph, owner: str) -> None:
 
     def rewrite(b: Builder, node: Node, _: object) -> dict[Value, Value]:
         if reading.COMPILE in node.attrs:  # XLA ignores the seeds, and has new ones in each run
-            node.attrs = {k: v for k, v in node.attrs.items() if not k.startswith("_Xla")}
+            node.leave_xla()
             node.set(seed=0, seed2=0)
         if node.op in STATELESS:
             return _from_table(b, node, f"{owner}/{node.name}")

@@ -56,7 +56,7 @@ def take_out(caller: Graph, call: Node) -> None:
 
     def copy(node: Node) -> Node:
         made = b.copy(node, list(map(fetch, node.inputs)))
-        made.attrs = {key: value for key, value in node.attrs.items() if not key.startswith("_Xla")}
+        made.leave_xla()
         made.traced = node.traced
         outside.update(zip(node.outputs, made.outputs))
         return made
@@ -78,7 +78,7 @@ def take_out(caller: Graph, call: Node) -> None:
     for node in waiting:
         node.control += writes
     for node in assigns:
-        node.op, node.inputs, node.attrs, node.stateful = "NoOp", [], {}, False
+        node.do_nothing()
     call.traced = [value.traced_shape() for value in body.outputs].__getitem__
     call.set(Tout=ir.types_of(call.outputs))
     body.tidy()
@@ -128,7 +128,7 @@ def _assign_once(graph: Graph, is_program: bool = False) -> dict[Node, None]:
                 current = node.inputs[1]
             else:
                 continue
-            node.op, node.inputs, node.attrs, node.stateful = "NoOp", [], {}, False
+            node.do_nothing()
         assert current
         last = writes[-1]
         last.op, last.inputs, last.stateful = _ASSIGN, [handle, current], True

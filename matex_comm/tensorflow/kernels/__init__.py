@@ -11,6 +11,13 @@ from matex_comm.tensorflow.kernels import forms, fusion, order, trials
 _MOST_THREADS = 2  # of a rank for which a formula, on one thread, beats TensorFlow's ops
 
 
+def has_trials() -> bool:
+    """Not under determinism, as a time may differ from run to run."""
+    return (
+        settings.current().kernels == "auto" and not private.determinism.is_op_determinism_enabled()
+    )
+
+
 def improve(plan: partition.Plan) -> None:
     """A collective. All ranks make the same choices, as they must round alike."""
     graphs, threads = list(dict.fromkeys(_open(plan.graph))), world.current().threads
@@ -20,7 +27,7 @@ def improve(plan: partition.Plan) -> None:
     def is_open(node: Node) -> bool:
         return _is_open(node) and node not in branches
 
-    if not private.determinism.is_op_determinism_enabled():  # a time may differ from run to run
+    if has_trials():
         timed = (n for graph in graphs for n in graph.nodes if n.op in forms.TIMED and is_open(n))
         found = ((n, forms.problem(n, plan.likely[n]())) for n in timed if n in plan.likely)
         problems = {node: problem for node, problem in found if problem}

@@ -1,8 +1,10 @@
 """Finds the fastest form of each problem by running them. The ranks share the trials."""
 
 import functools
+import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from importlib import metadata
 
 import numpy as np
@@ -25,18 +27,51 @@ _HANDICAPS = {forms.CORE: 1.0, forms.ONEDNN: 1.05, forms.STOCK: 1.15}
 _HOPELESS = 1.5  # times the best time, after which a form has no further round
 _TOLERANCE = 1e-3  # of the largest value
 
+
+@dataclass
+class _Ahead:
+    """A worker's trials while rank 0 traces."""
+
+    is_wanted: bool = False
+    found: dict[Problem, str] = field(default_factory=dict)  # of which no other rank knows yet
+    lock: threading.Lock = field(default_factory=threading.Lock)  # held for each trial
+
+
 _chosen: dict[Problem, str] = {}  # the same on all ranks
+_ahead = _Ahead()
+
+
+def untried(problems: Iterable[Problem]) -> list[Problem]:
+    return [each for each in dict.fromkeys(problems) if each not in _chosen]
+
+
+def try_ahead(problems: Collection[Problem]) -> None:
+    """For a thread of its own. It ends early at `stop_ahead`."""
+    _ahead.is_wanted = True
+    for problem in problems:
+        with _ahead.lock:
+            if _ahead.is_wanted and not (problem in _chosen or problem in _ahead.found):
+                _load_blas()
+                _ahead.found[problem] = _try(problem)
+
+
+def stop_ahead() -> None:
+    _ahead.is_wanted = False
 
 
 def fastest(problems: Collection[Problem]) -> dict[Problem, str]:
     """A collective. A problem that other ranks lack is tried by those that have it."""
     job = world.current()
-    if problems:
-        _load_blas()
-    asked = job.allgather([each for each in problems if each not in _chosen], _WHAT)
+    with _ahead.lock:
+        early, _ahead.found = _ahead.found, {}
+        if problems:
+            _load_blas()
+    for found in job.allgather(early, _WHAT):
+        _chosen.update(found)
     askers: dict[Problem, list[int]] = {}
-    for rank, each in ((rank, each) for rank, theirs in enumerate(asked) for each in theirs):
-        askers.setdefault(each, []).append(rank)
+    for rank, asked in enumerate(job.allgather(untried(problems), _WHAT)):
+        for each in asked:
+            askers.setdefault(each, []).append(rank)
     mine = [p for n, (p, ranks) in enumerate(askers.items()) if ranks[n % len(ranks)] == job.rank]
     for found in job.allgather({each: _try(each) for each in mine}, _WHAT) if askers else ():
         _chosen.update(found)

@@ -58,22 +58,22 @@ def _foreign(ops: list[str]) -> set[str]:
     return set().union(*world.current().allgather(worker.lacking(ops), "the first run of a graph"))
 
 
+def freeze(read: Callable[[], Graph], name: str) -> shipping.Frozen | None:
+    with plans.or_whole(name):
+        return shipping.freeze(read())
+    return None
+
+
 def ship(
     turn: orders.Turn,
-    read: Callable[[], Graph],
+    frozen: shipping.Frozen,
     name: str,
     rows: int | None = None,
     mirrored: Sequence[int] = (),
 ) -> tuple[int, partition.Plan] | None:
     """Have the workers install their parts of a graph. Returns its number, and rank 0's part."""
-    frozen = None
-    with plans.or_whole(name):
-        graph = read()
-        ops, frozen = sorted({node.op for node in graph.walk()}), shipping.freeze(graph)
-    if frozen is None:
-        return None
     configure(turn)
-    sources = sourcing.Sources(set(mirrored), turn.everyone(_foreign, ops))
+    sources = sourcing.Sources(set(mirrored), turn.everyone(_foreign, frozen.ops))
     order = worker.install, (number := next(_numbers), frozen, rows, sources)
     read = functools.partial(shipping.thaw, frozen)
     plan = turn.beside(order, lambda: plans.agreed(read, name, rows, sources))
@@ -81,20 +81,19 @@ def ship(
 
 
 def function(
-    turn: orders.Turn, graph: Graph, name: str, rows: int | None, mirrored: Sequence[int]
+    turn: orders.Turn, frozen: shipping.Frozen, name: str, rows: int | None, mirrored: Sequence[int]
 ) -> "Function | None":
     """A graph that differs from a recent one only in names gets that one's plan, so a sweep over
     rates or seeds plans once."""
-    digest = shipping.structure(graph)
+    digest = frozen.digest()
     key = digest, rows, tuple(mirrored), repr(worker.Configuration.here())
     if digest and key in _recent:
         configure(turn)
         _recent[key] = _recent.pop(key)
         return _recent[key]
-    names = [node.name for node in graph.walk()]
-    if not (shipped := ship(turn, lambda: graph, name, rows, mirrored)):
+    if not (shipped := ship(turn, frozen, name, rows, mirrored)):
         return None
-    made = Function(*shipped, names)
+    made = Function(*shipped, frozen.names)
     if digest:
         _recent[key] = made
         for old in list(_recent)[:-_KEPT_PLANS]:

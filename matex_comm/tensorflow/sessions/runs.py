@@ -28,6 +28,7 @@ class _Divided:
     calls_back: bool
 
 
+_NAME = "A Session.run"
 _divided: "weakref.WeakKeyDictionary[Any, dict[Any, _Divided | None]]" = weakref.WeakKeyDictionary()
 
 
@@ -64,8 +65,10 @@ def _divide(turn: orders.Turn, graph: Any, run: tf1.Run) -> _Divided | None:
     if not obstacle and run.draws(copied=True):  # all runs that need these must use our copies
         obstacle = tf1.Run(graph, graph.get_operations(), [], {}).obstacle()
     if obstacle:
-        log.notice(f"A Session.run runs whole, as its graph has {obstacle}.")
-    elif shipped := caller.ship(turn, run.read, "A Session.run"):
+        log.notice(f"{_NAME} runs whole, as its graph has {obstacle}.")
+    elif (frozen := caller.freeze(run.read, _NAME)) and (
+        shipped := caller.ship(turn, frozen, _NAME)
+    ):
         number, plan = shipped
         calls_back = caller.calls_back(plan.graph) or run.may_wait()
         divided = _Divided(*run.add(plan.graph), run.draws(copied=True), number, calls_back)

@@ -35,7 +35,7 @@ def lift(program: Graph) -> Graph:
             program.args.append(ir.argument(f"matex_data_{len(program.args)}", given.dtype))
             [taken] = program.args[-1].outputs
             changes[value] = _like(inside, taken, value.dtype) if is_hollow else taken
-        node.op, node.inputs, node.attrs, node.stateful = "NoOp", [], {}, False
+        node.do_nothing()
     for node in program.nodes:
         # It would make a length dynamic, and XLA then computes a draw again for each reader.
         if node.op == "EnsureShape" and node.inputs[0] in changes:
@@ -57,7 +57,7 @@ def _copy(program: Graph, arrivals: list[Node]) -> tuple[Graph, dict[Value, Valu
     b, last = Builder(graph), list[Node]()
     for node in filter(needed.__contains__, program.nodes):
         copy = b.copy(node, [copies[value] for value in node.inputs])
-        copy.attrs = {key: value for key, value in node.attrs.items() if not key.startswith("_Xla")}
+        copy.leave_xla()
         if node.op in ARRIVALS:
             copy.control, last = last, [copy]
         copies.update(zip(node.outputs, copy.outputs))
