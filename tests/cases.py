@@ -13,6 +13,7 @@ class Setup(NamedTuple):
 
 
 ONE_HOST = Setup("3 ranks", "aaa")
+TWO_RANKS = Setup("2 ranks", "aa")  # on two cores, each has its own
 TWO_HOSTS = Setup("3 ranks, 2 hosts", "aab")
 FOUR_RANKS = Setup("4 ranks, 2 hosts", "abab")
 KERAS_2 = Setup("2 hosts, Keras 2", "ab", (("TF_USE_LEGACY_KERAS", "1"),))

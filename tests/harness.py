@@ -33,7 +33,7 @@ layers = keras.layers
 KERAS_3 = hasattr(keras, "ops")
 CASES = {}
 # Notices about the machine and TensorFlow.
-_BESIDE = re.compile("GPU|library has no function|interface for custom calls")
+_BESIDE = re.compile("GPU|library has no function|interface for custom calls|is quicker")
 
 
 def case(function=None, *, says=(), divided=0.9, rtol=2e-4, keras=None, same_bits=True):

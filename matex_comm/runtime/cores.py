@@ -13,6 +13,7 @@ from matex_comm.runtime import launcher, log
 
 _INTRA_OP, _OPEN_MP = "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS"
 _OPEN_BLAS = "OPENBLAS_NUM_THREADS"
+_OWN_POOLS = "TF_OVERRIDE_GLOBAL_THREADPOOL"  # each device gets threads of its own
 _OPEN_MPI_COMMANDS = ("mpirun", "mpiexec", "prterun", "orterun")  # as against its daemons
 # Open MPI's options and parameters that choose cores, or name a file that may.
 _CHOOSES_CORES = re.compile(
@@ -60,6 +61,9 @@ def take_share(everyone: Any, host: Any, launch: launcher.Launch, runs_script: b
     # NumPy's BLAS may have sized its pool already, for the cores that the launcher gave.
     pools = ThreadpoolController().lib_controllers
     if runs_script:
+        if fits and cores < set().union(*masks) and not _asked(_INTRA_OP):
+            del variables[_INTRA_OP]  # it would hold for every device
+            variables[_OWN_POOLS] = "1"
         _narrow, launched = (cores, variables), len(os.sched_getaffinity(0))
         _bind(set().union(*masks))
         is_asked = any(map(_asked, (_OPEN_MP, _OPEN_BLAS, "MKL_NUM_THREADS")))
@@ -93,6 +97,14 @@ def narrowed() -> Iterator[None]:
             os.sched_setaffinity(0, before)
         for name in unset:
             os.environ.pop(name, None)
+
+
+def wider() -> int:
+    """The threads of a device that is made outside `narrowed`; 0 unless those are more."""
+    cores, variables = _narrow
+    mine = os.sched_getaffinity(0)
+    is_ours = _OWN_POOLS in variables and os.environ.keys().isdisjoint({_OWN_POOLS, _INTRA_OP})
+    return len(mine) if is_ours and cores < mine else 0
 
 
 @contextlib.contextmanager

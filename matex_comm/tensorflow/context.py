@@ -16,7 +16,7 @@ class State(threading.local):
     solo = False  # this call must not communicate
     in_layer = False
     own_draws = False  # random ops must differ from the other ranks'
-    stand_in: Any = None  # the divided form of the function that is being called
+    stand_in: Any = None  # what runs the function that is being called
     forward_call: Any = None  # what that call has just left for its backward function
 
 

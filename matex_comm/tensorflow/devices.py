@@ -1,6 +1,7 @@
-"""Gives each rank a GPU of its own, where there are enough."""
+"""Gives each rank a GPU of its own, where there are enough, and rank 0 a device for all cores."""
 
 import os
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from matex_comm.runtime import cores, log, world
 from matex_comm.tensorflow import private
 
 CUDA_DRIVER = "libcuda.so.1"
+NARROW, WIDE = "/device:CPU:0", "/device:CPU:1"  # the script does not see the second
 
 
 @dataclass
@@ -19,10 +21,12 @@ class _Choice:
     ordinal: int | None = None  # as CUDA counts
     is_shared: bool = False
     hidden: int = 0  # of the GPUs that the script would see alone
+    wide_cores: int = 0
     address: tuple[str, str] | None = None  # its host, and its place on that host's bus
 
 
 _choice = _Choice()
+_starting = threading.RLock()
 
 
 def taken() -> tuple[str, str] | None:
@@ -34,14 +38,32 @@ def hidden() -> int:
     return _choice.hidden
 
 
+def wide_cores() -> int:
+    """Those of the device `WIDE`; 0 if there is none."""
+    return _choice.wide_cores
+
+
 def before_first_op(original: Any, context: Any) -> None:
     """No GPU is sought until TensorFlow does: the script may yet set CUDA_VISIBLE_DEVICES."""
     if private.is_running(context):
         return
     if not _choice.is_made:
         place(tf.config.get_visible_devices("GPU"))
-    with cores.narrowed():
-        original(context)
+    with _starting:
+        if not private.is_running(context):
+            with cores.narrowed():
+                original(context)
+            _choice.wide_cores = _add_wide_device(context)
+
+
+def _add_wide_device(context: Any) -> int:
+    """TensorFlow sizes a device's threads once, by the cores of the thread that makes it. The
+    script's own choice of threads or of devices stands."""
+    has_chosen = tf.config.threading.get_intra_op_parallelism_threads()
+    if has_chosen or len(tf.config.list_logical_devices()) > 1 or not (count := cores.wider()):
+        return 0
+    private.add_cpu_device(context)
+    return count
 
 
 def new_session(
@@ -54,7 +76,9 @@ def new_session(
 
 def list_devices(original: Any, session_config: Any = None) -> Any:
     """TensorFlow starts each GPU that it lists, as `tf.test.is_gpu_available` has it do."""
-    return original(_with_own_gpu(session_config or tf.compat.v1.ConfigProto()))
+    config = _with_own_gpu(session_config or tf.compat.v1.ConfigProto())
+    with cores.narrowed():
+        return original(config)
 
 
 def _with_own_gpu(config: Any) -> Any:

@@ -80,6 +80,7 @@ pywrap = _python(
     "TFE_Py_ExecuteCancelable",
     "TFE_Py_FastPathExecute",
     "TFE_Py_RegisterGradientFunction",
+    "TFE_SetLogicalCpuDevices",
 )
 _execute = pywrap.TFE_Py_Execute  # as it is before we wrap it
 record = _python("eager.record", "stop_recording", "should_record_backprop", "record_operation")
@@ -234,6 +235,11 @@ def adopt_array(array: Any, dtype: Any) -> Tensor:
 
 def is_running(context: Any) -> bool:
     return context._initialized
+
+
+def add_cpu_device(context: Any) -> None:
+    """A second one, which Python's list of devices does not get."""
+    pywrap.TFE_SetLogicalCpuDevices(context._handle, 2, "")
 
 
 def device_scope() -> str:

@@ -193,7 +193,7 @@ def test_a_served_script_has_all_the_cores_and_only_what_is_narrowed_its_share(m
     seen, whole = served(SERVED, masks, tmp_path), [CORES, {}]
     assert (seen["script"], seen["child"], seen["BLAS"]) == (whole, whole, 2)
     assert sorted(seen["pool"][0] + seen["worker"][0]) == CORES
-    assert seen["pool"][1] == dict(zip(THREADS[1:], "12"))
+    assert seen["pool"][1] == {THREADS[2]: "2"}  # TensorFlow counts the cores for the other pool
     assert seen["worker"][1] == dict.fromkeys(THREADS, "1")
 
 

@@ -6,13 +6,13 @@ from matex_comm import _core
 from matex_comm.tensorflow.calls import pacing
 
 
-def decisions(seconds_of, calls, multiply_adds=1e6):
+def decisions(seconds_of, calls, multiply_adds=1e6, share=1.0):
     """`seconds_of` gives a call's time, from whether it is divided and when it begins."""
     now, made = 0.0, []
     pace = pacing.Pace("A function", lambda: now)
     for _ in range(calls):
         made.append(pace.divides())
-        _core.count_arithmetic(*[multiply_adds * made[-1]] * 2)
+        _core.count_arithmetic(share * multiply_adds * made[-1], multiply_adds * made[-1])
         now += seconds_of(made[-1], now)
     return made
 
@@ -47,6 +47,24 @@ def test_the_choice_is_made_again_later():
 @pytest.mark.parametrize(("seconds", "multiply_adds"), [(0.01, 1e9), (1.0, 1e6)])
 def test_a_call_that_one_rank_could_not_match_or_hold_is_never_tried(seconds, multiply_adds):
     assert all(decisions(lambda *_: seconds, 3000, multiply_adds))
+
+
+def test_a_function_that_is_hardly_divided_is_tried_soon_however_long_its_calls():
+    made = decisions(lambda divides, _: 2.0 if divides else 1.0, 100, 1e12, share=0.1)
+    assert made.count(True) < 50 and not any(made[-3:])
+
+
+@pytest.mark.parametrize(
+    ("narrow", "wide", "least", "most"),
+    [(0.1, 0.05, 140, 200), (0.1, 0.099, 1, 30), (0.001, 0.0001, 0, 0)],
+    ids=["quicker", "no quicker", "too short to try"],
+)
+def test_a_whole_function_takes_all_cores_where_that_is_quicker(narrow, wide, least, most):
+    width, made = pacing.Width("A function"), []
+    while width.seconds < 10:
+        made.append(width.is_wide())
+        width.seconds += wide if made[-1] else narrow
+    assert least <= made.count(True) <= most
 
 
 def test_work_done_alone_counts_as_undivided():

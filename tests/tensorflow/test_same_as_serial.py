@@ -4,7 +4,7 @@ from pathlib import Path
 
 import cases
 import pytest
-from cases import FOUR_RANKS, KERAS_2, ONE_HOST, PER_RANK, TWO_HOSTS
+from cases import FOUR_RANKS, KERAS_2, ONE_HOST, PER_RANK, TWO_HOSTS, TWO_RANKS
 
 PROGRAMS = Path(__file__).parent / "programs"
 USUAL = [ONE_HOST], [KERAS_2]
@@ -18,6 +18,7 @@ SETUPS = {
     "cases_sequences": ([ONE_HOST, TWO_HOSTS], [KERAS_2]),
     "cases_per_rank": ([PER_RANK], []),
     "cases_speed": ([ONE_HOST, FOUR_RANKS], [KERAS_2]),
+    "cases_whole": ([TWO_RANKS], []),
 }
 CASES = [
     case

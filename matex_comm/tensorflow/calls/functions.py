@@ -15,9 +15,9 @@ from matex_comm import _core
 from matex_comm.runtime import world
 from matex_comm.serving import orders
 from matex_comm.tensorflow import consistency, context, private, xla
-from matex_comm.tensorflow.calls import errors, pacing, pairs, plans, replicated
+from matex_comm.tensorflow.calls import errors, pacing, pairs, plans, replicated, whole
 from matex_comm.tensorflow.context import state
-from matex_comm.tensorflow.graphs import claims, ir, reading, streams, writing
+from matex_comm.tensorflow.graphs import claims, ir, reading, streams
 from matex_comm.tensorflow.graphs.ir import Graph
 from matex_comm.tensorflow.partition import rules
 from matex_comm.tensorflow.partition.planning.meshes import Doubt
@@ -54,7 +54,9 @@ class _Record:
         captured = range(len(trace.inputs) - len(trace.internal_captures), len(inputs))
         self.constants = [place for place in captured if inputs[place].dtype not in ir.OPAQUE]
         self.plans: dict[Hashable, _Plan | None] = {}
-        self.whole: tuple[writing.Registered, Any] | None = None  # a copy that shares its streams
+        self.whole = None
+        if self.is_served and reading.can_open(function):
+            self.whole = whole.Whole(self.name, self.owner, self.has_streams, self.is_worth_it)
 
 
 _records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
@@ -73,9 +75,9 @@ def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
         record = _records[function] = _Record(function)
     if record.keeps_handles and record.is_served:
         mirrors.escape(arg for arg in args if arg.dtype == tf.resource)
-    stand_in = None
-    if record.is_worth_it:
-        stand_in = functools.partial(_call, function, record, _may_divide(record))
+    stand_in = functools.partial(
+        _call, function, record, record.is_worth_it and _may_divide(record)
+    )
     # Python that the graph calls back may run on this thread, between two of its collectives.
     with context.setting(solo=True, stand_in=stand_in):
         return original(function, *args)
@@ -83,9 +85,11 @@ def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
 
 def call_function(original: Any, eager: Any, name: bytes, args: list[Tensor], outputs: int) -> Any:
     stand_in, state.stand_in = state.stand_in, None
-    if stand_in and (results := stand_in(args)) is not None:
-        return results or None
-    return original(eager, name, resident.completed(args), outputs)
+
+    def as_it_is() -> Any:
+        return original(eager, name, resident.completed(args), outputs)
+
+    return stand_in(args, as_it_is) if stand_in else as_it_is()
 
 
 def _may_divide(record: _Record) -> bool:
@@ -98,18 +102,24 @@ def _may_divide(record: _Record) -> bool:
     return (in_main or not record.pair) and not private.is_asynchronous()
 
 
-def _call(function: Any, record: _Record, divides: bool, args: list[Tensor]) -> list[Tensor] | None:
-    """None if the script's own graph must run."""
+def _call(
+    function: Any, record: _Record, divides: bool, args: list[Tensor], as_it_is: whole.AsItIs
+) -> list[Tensor] | None:
     try:
-        results = _divided(function, record, args) if divides else None
-        if results is None and record.has_streams and record.is_served:
-            return _whole(function, record, args)
-        return results
+        outcome = _divided(function, record, args) if divides else None
     except tf.errors.OpError as error:
         raise errors.as_the_scripts(error, function) from None
+    if isinstance(outcome, list):
+        return outcome or None
+    if record.whole is None:
+        return as_it_is()
+    return record.whole(function, args, as_it_is, outcome.is_wide if outcome else None)
 
 
-def _divided(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor] | None:
+def _divided(
+    function: Any, record: _Record, args: list[Tensor]
+) -> list[Tensor] | pacing.Pace | None:
+    """The results; or the pace that has it run alone; or None if it cannot be divided."""
     args = args + record.pair.captures if record.pair else args
     with orders.turn() if record.is_served else contextlib.nullcontext() as turn:
         if record.is_served and not turn:
@@ -123,7 +133,7 @@ def _divided(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor]
         if plan is None:
             return None
         if plan.pace and not plan.pace.divides():
-            return None
+            return plan.pace
         _core.take_rows()
         try:
             results, kept = plan.run(turn, args)
@@ -132,20 +142,6 @@ def _divided(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor]
         if plan.doubt and (rows := _rank_0s(_core.take_rows())):
             plan.rows, plan.doubt = rows * plan.doubt.matters(rows), Doubt()
     return record.pair.hand_over(results, kept) if record.pair else results
-
-
-def _whole(function: Any, record: _Record, args: list[Tensor]) -> list[Tensor] | None:
-    """For a function that draws: the script's own graph would begin its streams again."""
-    if record.whole is None:
-        with plans.or_whole(record.name):
-            library = reading.Library([function])
-            library.opens_compiled = False
-            graph = reading.read_function(function, library)
-            streams.share(graph, record.owner)
-            kernels = streams.keep_kernels(graph)
-            record.whole = writing.Registered(graph), kernels
-    with mirrors.used_alone([arg for arg in args if arg.dtype == tf.resource]):
-        return record.whole[0](resident.completed(args)) if record.whole else None
 
 
 def _firsts(record: _Record, args: list[Tensor]) -> tuple[int, ...]:

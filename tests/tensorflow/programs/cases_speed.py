@@ -10,6 +10,7 @@ from harness import around, case, data, fit, keras, layers, main, plans
 
 from matex_comm import _core
 from matex_comm.runtime import world
+from matex_comm.serving import tasks
 from matex_comm.tensorflow.calls import pacing
 from matex_comm.tensorflow.kernels import trials
 
@@ -31,6 +32,27 @@ def kernels_are_chosen_by_trial_and_sums_are_posted_ahead():
         assert {"Conv2D", "Conv2DBackpropFilter"} <= {each.op for each in trials._chosen}
         assert _core.statistics()["posted_ahead"] > before
     return results
+
+
+@case(divided=None)
+def the_workers_try_the_kernels_of_a_trace_before_it_is_planned():
+    kernel, x = tf.Variable(data(3, 3, 24, 40)), tf.constant(data(12, 20, 20, 24))
+    asked, submit = [], tasks.submit
+
+    def convolve(x):
+        return tf.nn.conv2d(x, kernel, 1, "SAME")
+
+    def outer(x):
+        with mock.patch.object(tasks, "submit", lambda *args: asked.append(submit(*args))):
+            result = tf.function(convolve)(x)
+        assert [task.result(100) for task in asked] == [None] * IS_PARALLEL
+        return result
+
+    known = len(trials._chosen)
+    with mock.patch.object(trials, "_try", side_effect=AssertionError):
+        result = tf.function(outer, autograph=False)(x)
+    assert len(trials._chosen) == known + IS_PARALLEL
+    return result
 
 
 @case
