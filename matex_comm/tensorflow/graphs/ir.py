@@ -183,6 +183,28 @@ def in_order(nodes: Sequence[Node]) -> list[Node]:
     return list(ordered)
 
 
+def runs(graph: Graph, members: Container[Node]) -> Iterator[tuple[int, list[Node]]]:
+    """Connected runs of these ops, each as late as it can be, and with its stage. A path that
+    leaves a run comes back at a lower stage, so those of one stage can become one op."""
+    stages: dict[Node, int] = defaultdict(int)
+    for node in reversed(graph.nodes):
+        for source in node.sources():
+            leaves = source in members and (node not in members or source in node.control)
+            stages[source] = max(stages[source], stages[node] + leaves)
+    joined = {node: [node] for node in graph.nodes if node in members}
+    for node in joined:
+        for source in (value.node for value in node.inputs):
+            ours, theirs = joined[node], joined.get(source)
+            if theirs and theirs is not ours and stages[source] == stages[node]:
+                short, long = sorted((ours, theirs), key=len)
+                long += short
+                joined.update(dict.fromkeys(short, long))
+    ordered: dict[int, list[Node]] = defaultdict(list)
+    for node, run in joined.items():
+        ordered[id(run)].append(node)
+    return ((stages[nodes[0]], nodes) for nodes in ordered.values())
+
+
 def conditional(nodes: Sequence[Node]) -> set[Node]:
     """The ops of TF 1's branches, which lie between a Switch and a Merge and may not run."""
     depths: dict[Node, int] = {}

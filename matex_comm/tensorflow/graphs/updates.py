@@ -16,12 +16,13 @@ from matex_comm.tensorflow.graphs.ir import ARGUMENT, Builder, Graph, Node, Stat
 
 UPDATE = "MatexUpdate"
 SOME_ROWS, ALL_ROWS = 1, 2  # its flag, where some or all of its tensors are this rank's rows
-_CODES = {name: code for code, name in enumerate(_core.FORMULA_STEPS)}
-_ARITHMETIC = {"Add", *_core.FORMULA_STEPS[: _CODES["Greater"]]}
-_CODES["Add"] = _CODES["AddV2"]
+CODES = {name: code for code, name in enumerate(_core.FORMULA_STEPS)}
+CODES["Add"] = CODES["AddV2"]
+_ARITHMETIC = {"Add", *_core.FORMULA_STEPS[: CODES["Greater"]]}
 _READ, _ASSIGN = "ReadVariableOp", "AssignVariableOp"
 _CHANGES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
 _SMALLEST = 1 << 12  # elements: a smaller variable is not worth a meeting of the ranks
+_WIDE = 4  # times the size of its factors
 _BATCH_ELEMENTS = 1 << 21  # of the formulas in one op
 
 
@@ -39,16 +40,17 @@ def fuse(top: Graph, apart: Callable[[list[int]], bool]) -> None:
             graph.tidy()
 
 
-def take_out(caller: Graph, call: Node) -> None:
+def take_out(caller: Graph, call: Node, rows: int | None) -> None:
     """Move the update of large variables from a compiled program to just after its call. XLA would
-    have every rank run all of it."""
+    have every rank run all of it. `rows` stands for an open length."""
     [body], handles = call.bodies, [value for value in call.inputs if value.dtype == tf.resource]
     if len({*handles}) < len(handles) or any(each.node.op != ARGUMENT for each in handles):
         return
     assigns, readers = _assign_once(body, is_program=True), body.readers()
     tail = set(assigns)
-    for node in filter(_is_elementwise, reversed(body.nodes)):
-        tail.update([node] * tail.issuperset(readers[node.outputs[0]]))
+    for node in reversed(body.nodes):
+        if _is_elementwise(node) or _is_wide_gradient(node, rows):
+            tail.update([node] * tail.issuperset(readers[node.outputs[0]]))
     b, written = Builder(caller), {node.inputs[0] for node in assigns}
     outside = dict(zip((arg.outputs[0] for arg in body.args), call.inputs))
     waiting = [node for node in caller.nodes if call in node.control]
@@ -157,36 +159,32 @@ def _is_elementwise(node: Node) -> bool:
     return _is_large(shape) and shape in shapes and all(each in (shape, ()) for each in shapes)
 
 
+def _is_wide_gradient(node: Node, rows: int | None) -> bool:
+    """A product far larger than its factors, of which each rank can compute its own rows."""
+    while node.op == "Identity" and not node.control:
+        node = node.inputs[0].node
+    if node.op != "MatMul" or node.control or node.outputs[0].dtype != tf.float32:
+        return False
+    shapes = [value.traced_shape() or (None, None) for value in node.inputs + node.outputs]
+    *factors, result = (math.prod(n or rows or math.inf for n in shape) for shape in shapes)
+    return _is_large(shapes[-1]) and _WIDE * sum(factors) <= result
+
+
 def _formulas(graph: Graph, assigns: dict[Node, None]) -> Iterator[tuple[int, list[Node]]]:
-    """Connected runs of such ops, each with its stage. A path that leaves the fused ops comes back
-    at a lower stage, so those of one stage can become one op."""
-    stages: dict[Node, int] = defaultdict(int)
-    wanted = {assign.inputs[1].node for assign in assigns}
-    elementwise = set(filter(_is_elementwise, graph.nodes))
-    fused: dict[Node, list[Node]] = {}
+    """Runs of such ops, with their stages. The last variables come first, as gradients do."""
+    wanted, fused = {assign.inputs[1].node for assign in assigns}, dict[Node, int]()
     for node in reversed(graph.nodes):
-        if node in wanted and node in elementwise:
-            fused[node] = [node]
+        if node in wanted and _is_elementwise(node):
+            fused[node] = len(fused)
             wanted.update(value.node for value in node.inputs)
-        for source in node.sources():
-            leaves = node not in fused and source in elementwise
-            stages[source] = max(stages[source], stages[node] + leaves)
-    for node in fused:
-        for source in (value.node for value in node.inputs):
-            ours, theirs = fused[node], fused.get(source)
-            if theirs and theirs is not ours and stages[source] == stages[node]:
-                ours += theirs
-                fused.update(dict.fromkeys(theirs, ours))
-    places = {node: place for place, node in enumerate(graph.nodes)}
-    for nodes in {id(nodes): nodes for nodes in fused.values()}.values():
+    for stage, nodes in sorted(ir.runs(graph, fused), key=lambda run: fused[run[1][-1]]):
         if 4 * len(nodes) <= _core.LONGEST_FORMULA:  # each may bring two loads and a store
-            yield stages[nodes[0]], sorted(nodes, key=places.__getitem__)
+            yield stage, nodes
 
 
 def _batches(
     formulas: Iterator[tuple[int, list[Node]]], apart: Callable[[list[int]], bool]
 ) -> Iterator[list[list[Node]]]:
-    """The last variables come first, as their gradients do."""
     filling: dict[int, list[list[Node]]] = defaultdict(list)
     for stage, nodes in formulas:
         if apart(_shape(nodes)):
@@ -220,11 +218,11 @@ def _write(
             for value in node.inputs:
                 if value not in places:
                     places[value] = len(steps)
-                    steps.append((_CODES["load"], inputs.setdefault(value, len(inputs)), 0))
+                    steps.append((CODES["load"], inputs.setdefault(value, len(inputs)), 0))
             places[node.outputs[0]] = len(steps)
-            steps.append((_CODES[node.op], places[node.inputs[0]], places[node.inputs[-1]]))
+            steps.append((CODES[node.op], places[node.inputs[0]], places[node.inputs[-1]]))
             if any(reader not in nodes for reader in readers[node.outputs[0]]):
-                steps.append((_CODES["store"], len(steps) - 1, len(results)))
+                steps.append((CODES["store"], len(steps) - 1, len(results)))
                 results.append(node.outputs[0])
         like = next(inputs[value] for value in nodes[0].inputs if value.traced_shape())
         program += [_count(nodes), like, len(steps), *(n for step in steps for n in step)]

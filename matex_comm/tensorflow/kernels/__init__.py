@@ -29,7 +29,7 @@ def improve(plan: partition.Plan) -> None:
 
     if has_trials():
         timed = (n for graph in graphs for n in graph.nodes if n.op in forms.TIMED and is_open(n))
-        found = ((n, forms.problem(n, plan.likely[n]())) for n in timed if n in plan.likely)
+        found = ((n, forms.problem(n, shapes)) for n in timed if (shapes := plan.likely_shapes(n)))
         problems = {node: problem for node, problem in found if problem}
         chosen = trials.fastest(dict.fromkeys(problems.values()))
         choices = {node: (problem, chosen[problem]) for node, problem in problems.items()}

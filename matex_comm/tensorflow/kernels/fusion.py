@@ -6,7 +6,6 @@ all arithmetic that broadcasts, and sums along axes.
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
@@ -15,15 +14,15 @@ from matex_comm import _core
 from matex_comm.tensorflow.graphs import ir, lowering
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.graphs.lowering import Readers
+from matex_comm.tensorflow.graphs.updates import CODES
 
 FORMULA = "CoreFormula"
 Origins = dict[Node, tuple[Node, bool]]
 
-_CODES = {name: code for code, name in enumerate(_core.FORMULA_STEPS)}
-_SAME_AS = {"Add": "AddV2", "StopGradient": "Identity", "Cast": "Abs"}
+_SAME_AS = {"StopGradient": "Identity", "Cast": "Abs"}
 _SUMS, _SPREADS = ("Sum", "Mean"), ("BroadcastTo", "Tile")
 _WITH_INTEGERS = (*_SUMS, *_SPREADS, "Reshape")  # after their first input
-_KNOWN = {*_CODES, *_SAME_AS}
+_KNOWN = {*CODES, *_SAME_AS}
 _FREE = ("Identity", "StopGradient", "Reshape")
 # These round otherwise than TensorFlow's, so no rank may leave one out where another joins it.
 _ALWAYS = (*_SUMS, "Rsqrt", "Sqrt", "RsqrtGrad", "RealDiv")
@@ -154,30 +153,16 @@ def _measure_sources(graph: Graph, fusible: set[Node]) -> None:
 
 
 def _clusters(graph: Graph, fusible: set[Node]) -> Iterator[list[Node]]:
-    """Connected runs of such ops, each as late as it can be. A path that leaves a run comes back at
-    a lower stage, so the runs form no cycle."""
-    stages: dict[Node, int] = defaultdict(int)
-    for node in reversed(graph.nodes):
-        for source in node.sources():
-            leaves = source in fusible and (node not in fusible or source in node.control)
-            stages[source] = max(stages[source], stages[node] + leaves)
-    runs = {node: [node] for node in graph.nodes if node in fusible}
-    for node in runs:
-        for source in (value.node for value in node.inputs):
-            ours, theirs = runs[node], runs.get(source)
-            if theirs and theirs is not ours and stages[source] == stages[node]:
-                short, long = sorted((ours, theirs), key=len)
-                long += short
-                runs.update(dict.fromkeys(short, long))
-    parts: dict[int, tuple[list[Node], set[Value]]] = {}
-    for node, run in runs.items():
-        nodes, values = parts.setdefault(id(run), ([], set()))
-        if len(values) + 2 * len(node.inputs) + _extra_steps(nodes) >= _core.LONGEST_FORMULA:
-            yield nodes
-            nodes, values = parts[id(run)] = [], set()
-        nodes.append(node)
-        values.update(_operands(node), node.outputs)
-    yield from (nodes for nodes, _ in parts.values())
+    """A run that is too long for one formula is cut."""
+    for _, run in ir.runs(graph, fusible):
+        nodes, values = list[Node](), set[Value]()
+        for node in run:
+            if len(values) + 2 * len(node.inputs) + _extra_steps(nodes) >= _core.LONGEST_FORMULA:
+                yield nodes
+                nodes, values = [], set()
+            nodes.append(node)
+            values.update(_operands(node), node.outputs)
+        yield nodes
 
 
 def _extra_steps(nodes: list[Node]) -> int:
@@ -191,7 +176,7 @@ def _write(b: Builder, nodes: list[Node], readers: Readers) -> tuple[Node, list[
     steps: list[tuple[int, ...]] = []
 
     def step(name: str, *operands: int) -> int:
-        steps.append((_CODES[name], *operands, *operands[-1:] * (3 - len(operands))))
+        steps.append((CODES[name], *operands, *operands[-1:] * (3 - len(operands))))
         return len(steps) - 1
 
     def given(value: Value) -> int:

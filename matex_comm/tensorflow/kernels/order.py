@@ -5,9 +5,8 @@ from collections.abc import Callable
 from matex_comm.tensorflow.graphs import ir
 from matex_comm.tensorflow.graphs.ir import Graph, Node
 from matex_comm.tensorflow.kernels import fusion
+from matex_comm.tensorflow.partition.emission.bodies import is_collective
 from matex_comm.tensorflow.partition.rules import HEAVY
-
-_NEVER_WAIT = ("MatexCount", "MatexStart")
 
 
 def overlap_sums(graph: Graph) -> None:
@@ -24,7 +23,7 @@ def overlap_sums(graph: Graph) -> None:
                 graph.nodes += [*filter(needed.__contains__, since), post]
                 since = [each for each in since if each not in needed]
         since.append(node)
-        if node.bodies or (node.op.startswith("Matex") and node.op not in _NEVER_WAIT):
+        if node.bodies or (is_collective(node) and node.op != "MatexStart"):
             graph.nodes += since
             since = []
     graph.nodes += since
@@ -35,8 +34,7 @@ def one_at_a_time(graph: Graph, is_open: Callable[[Node], bool]) -> None:
     threads would also evict each other's data, and one would spin while the other has work."""
     latest: list[Node] = []
     for node in filter(is_open, graph.nodes):
-        is_collective = node.op.startswith("Matex") and node.op != "MatexCount"
-        if _is_heavy(node) or is_collective or node.op == fusion.FORMULA:
+        if _is_heavy(node) or is_collective(node) or node.op == fusion.FORMULA:
             node.control, latest = node.control + latest, [node]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from matex_comm.tensorflow.graphs.ir import Node
+from matex_comm.tensorflow.partition.rules.contractions import matrix_axes
 
 _CAPITALS = string.ascii_uppercase
 _ROWS, _COLUMNS, _TERMS = (0, 2), (1, 2), (0, 1)  # the tensors that have such an axis
@@ -23,8 +24,7 @@ def equation(node: Node, left: int, right: int) -> Equation | None:
     if node.op == "Einsum":
         text = node.attr("equation")
     else:
-        flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
-        a, b = (axes[::-1] if node.attr(flag) else axes for axes, flag in zip(("mk", "kn"), flags))
+        a, b = matrix_axes(node)
         text = f"...{a},...{b}->...mn"
     a, b, y = text.replace("->", ",").split(",")
     spare = "".join(letter for letter in _CAPITALS if letter not in text)

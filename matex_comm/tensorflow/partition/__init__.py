@@ -14,7 +14,7 @@ from matex_comm.tensorflow.partition.accelerators import batches, gpu_ops, prelu
 from matex_comm.tensorflow.partition.analysis import Analysis
 from matex_comm.tensorflow.partition.containers import Containers
 from matex_comm.tensorflow.partition.emission.emitter import Emitter
-from matex_comm.tensorflow.partition.emission.traffic import Job, Likely
+from matex_comm.tensorflow.partition.emission.traffic import Job
 from matex_comm.tensorflow.partition.planning import meshes, variables, weights
 from matex_comm.tensorflow.partition.planning.costs import Prices
 from matex_comm.tensorflow.partition.planning.meshes import Division, Doubt
@@ -42,7 +42,12 @@ class Plan(NamedTuple):
     doubt: Doubt  # for which `Ranks.rows` there may be a much better plan
     origins: dict[Node, tuple[Node, bool]]  # the op that each was written for, and if it is divided
     splits_text: str  # the mesh and what it cuts, in words
-    likely: dict[Node, Likely]  # for each op that is a part of one with a rule
+    division: Division
+
+    def likely_shapes(self, node: Node) -> list[tuple[int, ...]] | None:
+        """Those of the inputs and outputs of an op that is a rank's part of one of its kind."""
+        source, _ = self.origins.get(node, (node, False))
+        return self.division.likely_shapes(source) if source.op == node.op else None
 
 
 def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Plan:
@@ -56,16 +61,17 @@ def partition(graph: Graph, ranks: Ranks, identities: Sequence[int] = ()) -> Pla
     elif ranks.fuses and graph.template:  # a TF 1 graph leaves its reads and writes unordered
         if len(set(ranks.hosts)) < ranks.size:
             for caller, call in _programs(graph):
-                updates.take_out(caller, call)
+                updates.take_out(caller, call, ranks.rows)
         updates.fuse(graph, lambda shape: may_shard and weights.may_shard(shape, ranks.on_one_host))
     if ranks.sources:
         sourcing.mark(graph, ranks.sources)
     calls = [node for node in graph.walk() if node.op == reading.PROGRAM]
-    inner = [_program(node.bodies.pop(), ranks) for node in calls]
+    shares_updates = ranks.on_one_host and any(node.op == updates.UPDATE for node in graph.walk())
+    inner = [_program(node.bodies.pop(), ranks, shares_updates) for node in calls]
     plans = [plan for plan, _ in inner]
     for number, node in enumerate(calls):
         node.set(_number=number)
-    plan, _ = _divide(graph, graph.args, ranks, identities, may_shard)
+    plan = _divide(graph, graph.args, ranks, identities, may_shard, shares_updates)
     for caller, node in _programs(plan.graph):
         program, prelude = inner[node.attr("_number")]
         programs.call(caller, node, program.graph)
@@ -88,10 +94,12 @@ def _programs(top: Graph) -> list[tuple[Graph, Node]]:
     return [(each, n) for each in top.graphs() for n in each.nodes if n.op == reading.PROGRAM]
 
 
-def _program(graph: Graph, ranks: Ranks) -> tuple[Plan, Graph | None]:
+def _program(graph: Graph, ranks: Ranks, shares_updates: bool) -> tuple[Plan, Graph | None]:
     """With its prelude. If it cannot be one program, XLA takes each run of its ops."""
-    plan, division = _divide(graph, [], ranks, (), may_shard=False)
-    if not (programs.has_fixed_sizes(graph, division) and programs.can_compile(graph, plan.graph)):
+    plan = _divide(graph, [], ranks, (), False, shares_updates)
+    if not (
+        programs.has_fixed_sizes(graph, plan.division) and programs.can_compile(graph, plan.graph)
+    ):
         return plan, None
     prelude = preludes.lift(plan.graph)
     programs.compile_whole(plan.graph, ranks.on_gpu)
@@ -99,13 +107,17 @@ def _program(graph: Graph, ranks: Ranks) -> tuple[Plan, Graph | None]:
 
 
 def _divide(
-    graph: Graph, data: list[Node], ranks: Ranks, identities: Sequence[int], may_shard: bool
-) -> tuple[Plan, Division]:
+    graph: Graph,
+    data: list[Node],
+    ranks: Ranks,
+    identities: Sequence[int],
+    may_shard: bool,
+    shares_updates: bool,
+) -> Plan:
     containers = Containers(graph)
     held = ir.conditional(graph.nodes) | sourcing.own_in(graph)
     if not ranks.sources:
         agreement.compare_data(graph, data, containers, held)
-    shares_updates = ranks.on_one_host and any(node.op == updates.UPDATE for node in graph.walk())
     analysis = Analysis(graph, containers, held)
     shardable = variables.shardable(graph, analysis) if may_shard else ()
     prices = Prices(ranks.byte_cost, shares_updates, shardable, not ranks.on_one_host, ranks.rows)
@@ -117,4 +129,4 @@ def _divide(
     identities = identities or range(len(graph.args))
     signature = agreement.signature(graph, identities, job.sent, divided)
     doubt = meshes.doubt(division, prices)
-    return Plan(divided, signature, doubt, job.origins, division.describe(), job.likely), division
+    return Plan(divided, signature, doubt, job.origins, division.describe(), division)

@@ -89,3 +89,8 @@ class Step:
     label: Hashable = None
     sizes: dict[int, int] = field(default_factory=dict)  # inputs that hold lengths: which is cut
     body_outputs: list[list[Placement]] = field(default_factory=list)
+
+
+def splits_of(layout: Layout) -> list[tuple[int, Split]]:
+    """Each with its mesh axis."""
+    return [(k, placement) for k, placement in enumerate(layout) if isinstance(placement, Split)]

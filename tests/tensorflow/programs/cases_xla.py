@@ -64,6 +64,21 @@ def a_programs_large_weights_are_updated_by_the_core():
 
 
 @case(keras=3)
+def a_programs_wide_layers_send_no_gradient():
+    """The last batch has one row. A norm needs its gradient inside the program."""
+    results = []
+    for clipnorm in (None, 1):
+        model = around(*(layers.Dense(units, "tanh") for units in (520, 530, 540)))
+        optimizer = keras.optimizers.SGD(0.05, 0.9, clipnorm=clipnorm)
+        with one_program(), plans() as graphs:
+            results += fit(model, data(23, 6), data(23, 2), optimizer=optimizer, options=COMPILED)
+        if world.current().sharers == world.current().size > 1 and not clipnorm:
+            updates = [node for node in graphs[-1].walk() if node.op == "MatexUpdate"]
+            assert sum(node.attr("flag") > 0 for node in updates) == 2  # each rank has its rows
+    return results
+
+
+@case(keras=3)
 def a_program_draws_xlas_own_numbers():
     model = around(layers.Dropout(0.4), layers.GaussianNoise(0.3))
     with one_program():

@@ -7,10 +7,15 @@ from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition.placements import Layout, Split
 
 
+def is_collective(node: Node) -> bool:
+    return node.op.startswith("Matex") and node.op != "MatexCount"
+
+
 def communicates(node: Node) -> bool:
-    ours = node.op.startswith("Matex") and node.op != "MatexCount"
-    ours = ours and not (node.op == updates.UPDATE and node.attr("flag") == updates.ALL_ROWS)
-    return ours or any(communicates(inner) for body in node.bodies for inner in body.nodes)
+    is_local = node.op == updates.UPDATE and node.attr("flag") == updates.ALL_ROWS
+    return (is_collective(node) and not is_local) or any(
+        communicates(inner) for body in node.bodies for inner in body.nodes
+    )
 
 
 def _loose(shape: ir.StaticShape, layout: Layout) -> tf.TensorShape:

@@ -11,16 +11,23 @@ import tensorflow as tf
 from matex_comm.tensorflow.graphs import ir, numbers, rounding, updates
 from matex_comm.tensorflow.graphs.ir import Builder, Graph, Node, Value
 from matex_comm.tensorflow.partition import dims, sourcing
-from matex_comm.tensorflow.partition.dims import Guess, Scope, Symbol
+from matex_comm.tensorflow.partition.dims import Scope, Symbol
 from matex_comm.tensorflow.partition.emission import bodies
 from matex_comm.tensorflow.partition.emission.collectives import Lanes
-from matex_comm.tensorflow.partition.emission.redistribution import Redistributor, splits_of
+from matex_comm.tensorflow.partition.emission.redistribution import Redistributor
 from matex_comm.tensorflow.partition.emission.rows import Rows
 from matex_comm.tensorflow.partition.emission.spans import Spans
 from matex_comm.tensorflow.partition.emission.traffic import Job, Traffic
 from matex_comm.tensorflow.partition.emission.waves import Waves
 from matex_comm.tensorflow.partition.flow import LATER, MEASURES, flow_of
-from matex_comm.tensorflow.partition.placements import WHOLE, Layout, Partial, Span, Split
+from matex_comm.tensorflow.partition.placements import (
+    WHOLE,
+    Layout,
+    Partial,
+    Span,
+    Split,
+    splits_of,
+)
 from matex_comm.tensorflow.partition.planning import variables
 from matex_comm.tensorflow.partition.rules import HEAVY, Rule, Site
 
@@ -73,10 +80,6 @@ class Emitter:
                 self._keep(node, *self._write(node), traffic)
                 origin = node, bool(division.cuts(node))
                 self._job.origins.update(dict.fromkeys(graph.nodes[written:], origin))
-                if node in self._analysis.rules:
-                    made_for_it = (each for each in graph.nodes[written:] if each.op == node.op)
-                    likely = functools.partial(self._likely, node)
-                    self._job.likely.update(dict.fromkeys(made_for_it, likely))
             if not (arrived := traffic.meet(graph.nodes[first:])):
                 break
             for value, made in arrived.items():
@@ -239,19 +242,6 @@ class Emitter:
         if node.op == variables.READ and may_be_off:
             return [off.change(made.outputs[0], shape, (cut,), self._whole, node.name)], [made]
         return made.outputs, [made]
-
-    def _likely(self, node: Node) -> list[tuple[int, ...]]:
-        """The shapes of the largest parts of an op's inputs and outputs, halos aside."""
-        division, shapes = self._division, []
-        layouts = [*division.wants(node), *map(division.layout, node.outputs)]
-        for value, layout in zip(node.inputs + node.outputs, layouts):
-            shape = self._analysis.shape(value) or ()
-            sizes = [n if isinstance(n, int) else Guess(division.sizes.likely([n])) for n in shape]
-            for k, split in splits_of(layout or self._whole):
-                if division.sizes.known([shape[split.axis]]):  # or more ranks may bring more rows
-                    sizes[split.axis] = -(-sizes[split.axis] // division.mesh[k].size)
-            shapes.append(tuple(sizes))
-        return shapes
 
     def _fills_a_table(self, node: Node) -> bool:
         """As for an embedding's gradient, whose terms are far less to send than their sums."""

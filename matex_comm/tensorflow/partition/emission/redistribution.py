@@ -30,16 +30,12 @@ from matex_comm.tensorflow.partition.placements import (
     Split,
     can_combine,
     lies_within,
+    splits_of,
     wholes,
 )
 from matex_comm.tensorflow.partition.planning import cuts
 
 NOWHERE = Span(1, Scope())  # never on: only the first rank along its mesh axis counts
-
-
-def splits_of(layout: Layout) -> list[tuple[int, Split]]:
-    """Each with its mesh axis."""
-    return [(k, placement) for k, placement in enumerate(layout) if isinstance(placement, Split)]
 
 
 def is_sum(layout: Layout) -> bool:

@@ -5,7 +5,7 @@ Any other change of layout is written where its result is needed.
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 import tensorflow as tf
@@ -19,7 +19,6 @@ from matex_comm.tensorflow.partition.planning import costs
 from matex_comm.tensorflow.partition.planning.meshes import Division
 from matex_comm.tensorflow.partition.rules import HEAVY
 
-Likely = Callable[[], list[tuple[int, ...]]]  # gives an op's shapes, inputs first, on any rank
 _MOST_BUCKETS = _core.SLOTS // 16  # in one round
 
 
@@ -35,7 +34,6 @@ class Job:
     slots: Iterator[int] = field(default_factory=lambda: itertools.cycle(range(_core.SLOTS)))
     sent: list[Value] = field(default_factory=list)  # all that travels, in order
     origins: dict[Node, tuple[Node, bool]] = field(default_factory=dict)  # as in `Plan`
-    likely: dict[Node, Likely] = field(default_factory=dict)  # so too
 
 
 class Traffic:

@@ -15,6 +15,7 @@ from matex_comm.tensorflow.partition.placements import (
     Split,
     Step,
     can_combine,
+    splits_of,
 )
 from matex_comm.tensorflow.partition.planning import costs
 from matex_comm.tensorflow.partition.planning.costs import Prices, Sizes
@@ -71,6 +72,20 @@ class Division:
         """The partial sums that the op hands on unsummed."""
         pairs = zip(node.inputs, self.wants(node) if node in self.steps and not node.bodies else ())
         return [v for v, want in pairs if any(isinstance(p, Partial) for p in want or ())]
+
+    def likely_shapes(self, node: Node) -> list[tuple[int, ...]] | None:
+        """Of the largest parts of an op's inputs and outputs, halos aside. None with no rule."""
+        if node not in self.analysis.rules:
+            return None
+        layouts, shapes = [*self.wants(node), *map(self.layout, node.outputs)], []
+        for value, layout in zip(node.inputs + node.outputs, layouts):
+            shape = self.analysis.shape(value) or ()
+            sizes = [n if isinstance(n, int) else dims.Guess(self.sizes.likely([n])) for n in shape]
+            for k, split in splits_of(layout or self.whole):
+                if self.sizes.known([shape[split.axis]]):  # or more ranks may bring more rows
+                    sizes[split.axis] = -(-sizes[split.axis] // self.mesh[k].size)
+            shapes.append(tuple(sizes))
+        return shapes
 
     def opening(self, graph: Graph) -> set[Node]:
         return self.planners[-1].opening(graph)

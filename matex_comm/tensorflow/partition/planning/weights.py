@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping
 
 from matex_comm.tensorflow.graphs.ir import Node, Value
+from matex_comm.tensorflow.graphs.reading import PROGRAM
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.analysis import origin
 from matex_comm.tensorflow.partition.dims import Scope
@@ -70,13 +71,13 @@ class Weights:
     def of_layer(self, node: Node, scope: Scope) -> Step | None:
         """For a wide layer's product or lookup, and for those of its gradients."""
         if node.op == "UnsortedSegmentSum":
-            return self._gradient(node, [None])
+            return self._gradient(node, [None], scope)
         if node.op not in (*_PRODUCTS, "GatherV2") or len(node.inputs) < 2:
             return None
         facts = self._analysis.facts
         places = [place for place, value in enumerate(node.inputs[:2]) if facts[value].weight]
         if not places and node.op in _PRODUCTS:
-            return self._gradient(node, list(map(origin, node.inputs)))
+            return self._gradient(node, list(map(origin, node.inputs)), scope)
         if len(places) != 1 or (node.op == "GatherV2" and places != [0]):
             return None
         w, x = node.inputs[places[0]], node.inputs[1 - places[0]]
@@ -89,10 +90,22 @@ class Weights:
         self._gradients.setdefault((None if node.op == "GatherV2" else origin(x), shape), split)
         return self._cuts.through(node, places[0], split)
 
-    def _gradient(self, node: Node, inputs: list[Value | None]) -> Step | None:
+    def _gradient(self, node: Node, inputs: list[Value | None], scope: Scope) -> Step | None:
         shape = self._analysis.shape(node.outputs[0])
         split = next(filter(None, (self._gradients.get((x, shape)) for x in inputs)), None)
+        follows_program = any(x and x.node.op == PROGRAM for x in inputs)  # which has its layer
+        if (
+            follows_program
+            and self._prices.shares_updates
+            and self._has_rows_for_all(node.outputs[0])
+        ):
+            split = self._split(shape, 0, scope)
         return self._cuts.through(node, 0, split, is_output=True) if split else None
+
+    def _has_rows_for_all(self, gradient: Value) -> bool:
+        shape = self._analysis.shape(gradient)
+        is_fixed = all(isinstance(length, int) for length in shape)
+        return is_fixed and self._sizes.is_like_weights(gradient) and shape[0] >= self._costs.ranks
 
     def _choose(self, node: Node, place: int, x: Value, scope: Scope) -> Split | None:
         """Cutting a label that the product sums leaves its output to be summed, and cutting one

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+from matex_comm.tensorflow.graphs.ir import Node
 from matex_comm.tensorflow.partition import dims
 from matex_comm.tensorflow.partition.rules.base import (
     Op,
@@ -14,13 +15,18 @@ from matex_comm.tensorflow.partition.rules.base import (
 )
 
 
+def matrix_axes(node: Node) -> list[str]:
+    """The last two of each operand, where the result's are "mn"."""
+    flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
+    return [axes[::-1] if node.attr(flag) else axes for axes, flag in zip(("mk", "kn"), flags)]
+
+
 @rule("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3", heavy=True)
 def _matmul(op: Op) -> Rule:
     a, b = op.shapes()
     if min(len(a), len(b)) < 2:
         raise Unknown
-    flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
-    left, right = (axes[::-1] if op.attr(flag) else axes for axes, flag in zip(("mk", "kn"), flags))
+    left, right = matrix_axes(op.node)
     operands, labels, sizes = broadcast([a[:-2], b[:-2]])
     inner = a[left.index("k") - 2]
     return Rule(
