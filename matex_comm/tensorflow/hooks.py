@@ -13,7 +13,7 @@ from matex_comm.runtime import patching, world
 from matex_comm.tensorflow import consistency, context, devices, fitting, ops, private, strategies
 from matex_comm.tensorflow.calls import functions, pairs
 from matex_comm.tensorflow.context import state
-from matex_comm.tensorflow.eager import tracing
+from matex_comm.tensorflow.eager import tracing, wide
 from matex_comm.tensorflow.gradients import ordering
 from matex_comm.tensorflow.graphs import claims, streams
 from matex_comm.tensorflow.inputs import (
@@ -61,7 +61,7 @@ def _with_the_script() -> list[Row]:
 
 def _served() -> list[Row]:
     return [
-        (private.pywrap, "TFE_Py_FastPathExecute", mirrors.fast_path),
+        (private.pywrap, "TFE_Py_FastPathExecute", wide.of_ops(mirrors.fast_path)),
         (private.pywrap, "TFE_Py_Execute", mirrors.execute),
         (private.pywrap, "TFE_Py_ExecuteCancelable", mirrors.execute),
         (private.pywrap, "TFE_ContextClearCaches", streams.start_over),

@@ -110,6 +110,7 @@ ResourceVariable = _variables.ResourceVariable
 BaseVariable = _python("ops.resource_variable_ops", "BaseResourceVariable").BaseResourceVariable
 _graphs = _python(
     "framework.ops",
+    "EagerTensor._num_elements",
     "EagerTensor._numpy",
     "EagerTensor._summarize_value",
     "SymbolicTensor",
@@ -117,6 +118,7 @@ _graphs = _python(
     "Operation._control_outputs",
 )
 EagerTensor = _graphs.EagerTensor
+count_of = EagerTensor._num_elements
 SymbolicTensor, control_outputs = _graphs.SymbolicTensor, _graphs.Operation._control_outputs.__get__
 name_of = _c_api.TF_OperationName  # of an op that has no Python object
 device_lib = _python("client.device_lib", "list_local_devices")

@@ -39,19 +39,50 @@ def thrice(function, *args):
     return [function(*args) for _ in range(3)]
 
 
-@case(divided=None)
-def the_work_is_done_by_threads_that_have_all_cores():
+@contextlib.contextmanager
+def on_all_cores():
+    """Some work must be done meanwhile by other threads that have all the script's cores."""
+
     def seconds():
         others = (each for each in psutil.Process().threads() if each.id != os.getpid())
         return sum(
             t.user_time for t in others if os.sched_getaffinity(t.id) == os.sched_getaffinity(0)
         )
 
+    before = seconds()
+    yield
+    assert not HAS_MORE_CORES or (devices.wide_cores() > 1 and seconds() > before)
+
+
+@case(divided=None)
+def large_eager_ops_have_all_cores_and_the_usual_device():
+    x, weights = tf.constant(data(1024, 1024)), tf.Variable(data(1024, 1024) / 32)
+    with on_all_cores(), tf.GradientTape() as tape:
+        halves = tf.split(tf.tanh(x @ weights), 2)
+        best = tf.math.top_k(tf.math.lgamma(x * x + 1))
+        loss = tf.reduce_mean(halves[0] * halves[1])
+    with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
+        product = x @ weights
+    results = [*halves, *best, tape.gradient(loss, weights), accumulator.jvp(product)]
+    return [each[:2] for each in results], [each.device for each in results]
+
+
+@case(divided=None)
+def a_large_eager_op_fails_in_the_usual_words():
+    try:
+        tf.matmul(tf.ones([512, 512]), tf.ones([511, 512]))
+    except tf.errors.InvalidArgumentError as error:
+        return error.message
+
+
+@case(divided=None)
+def a_function_has_all_cores_and_the_usual_device():
+
     x, function = tf.constant(data(2048, 2048)), tf.function(lambda x: tf.math.lgamma(x * x + 1))
     with by_turns(1):
         function(x)
-        before, result = seconds(), function(x)
-    assert not HAS_MORE_CORES or (devices.wide_cores() > 1 and seconds() > before)
+        with on_all_cores():
+            result = function(x)
     return result[:4], result.device, [each.name for each in tf.config.list_logical_devices()]
 
 
