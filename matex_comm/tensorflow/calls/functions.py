@@ -75,9 +75,8 @@ def call_flat(original: Any, function: Any, *args: Tensor) -> Any:
         record = _records[function] = _Record(function)
     if record.keeps_handles and record.is_served:
         mirrors.escape(arg for arg in args if arg.dtype == tf.resource)
-    stand_in = functools.partial(
-        _call, function, record, record.is_worth_it and _may_divide(record)
-    )
+    divides = record.is_worth_it and _may_divide(record)
+    stand_in = functools.partial(_call, function, record, divides)
     # Python that the graph calls back may run on this thread, between two of its collectives.
     with context.setting(solo=True, stand_in=stand_in):
         return original(function, *args)

@@ -12,6 +12,7 @@ from matex_comm.runtime import log, settings, world
 from matex_comm.tensorflow import kernels, partition, xla
 from matex_comm.tensorflow.graphs import writing
 from matex_comm.tensorflow.graphs.ir import Graph
+from matex_comm.tensorflow.kernels import trials
 from matex_comm.tensorflow.partition.flow import LATER
 from matex_comm.tensorflow.partition.sourcing import Sources
 from matex_comm.tensorflow.private import Tensor
@@ -31,6 +32,7 @@ def agreed(
 ) -> partition.Plan | None:
     """A collective. None, on all ranks, if the graph must run whole."""
     job = world.current()
+    trials.begin_plan()
     on_gpu = any(job.numbers(len(tf.config.get_visible_devices("GPU")), _WHAT))
     ranks = partition.Ranks(
         job.rank,

@@ -13,9 +13,8 @@ _MOST_THREADS = 2  # of a rank for which a formula, on one thread, beats TensorF
 
 def has_trials() -> bool:
     """Not under determinism, as a time may differ from run to run."""
-    return (
-        settings.current().kernels == "auto" and not private.determinism.is_op_determinism_enabled()
-    )
+    is_fixed = private.determinism.is_op_determinism_enabled()
+    return settings.current().kernels == "auto" and not is_fixed
 
 
 def improve(plan: partition.Plan) -> None:

@@ -40,10 +40,7 @@ CORE_OPS = {
 }
 TIMED = {*CORE_OPS, *_DEPTHWISE}
 _FEWEST, _MOST = 1 << 20, 1 << 26  # multiply-adds: that are worth a trial, and that one needs
-_POOLING_COST, _EXPONENTIAL_COST = (
-    16,
-    64,
-)  # multiply-adds in the time of one comparison, or of one exp
+_POOLING_COST, _EXPONENTIAL_COST = 16, 64  # multiply-adds in the time of a comparison, of an exp
 _LEAST_LENGTH, _FEWEST_POSITIONS = 256, 1024  # below which a trial would say little
 
 

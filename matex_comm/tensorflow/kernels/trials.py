@@ -32,7 +32,7 @@ _TOLERANCE = 1e-3  # of the largest value
 class _Ahead:
     """A worker's trials while rank 0 traces."""
 
-    is_wanted: bool = False
+    plans: int = 0  # that have begun; the same on all ranks
     found: dict[Problem, str] = field(default_factory=dict)  # of which no other rank knows yet
     lock: threading.Lock = field(default_factory=threading.Lock)  # held for each trial
 
@@ -45,18 +45,21 @@ def untried(problems: Iterable[Problem]) -> list[Problem]:
     return [each for each in dict.fromkeys(problems) if each not in _chosen]
 
 
-def try_ahead(problems: Collection[Problem]) -> None:
-    """For a thread of its own. It ends early at `stop_ahead`."""
-    _ahead.is_wanted = True
+def ahead(problems: Collection[Problem]) -> Callable[[], None]:
+    """Work for a worker's other thread, which it gives up once the next plan begins."""
+    return functools.partial(_try_ahead, problems, _ahead.plans)
+
+
+def _try_ahead(problems: Collection[Problem], plans: int) -> None:
     for problem in problems:
         with _ahead.lock:
-            if _ahead.is_wanted and not (problem in _chosen or problem in _ahead.found):
+            if _ahead.plans == plans and not (problem in _chosen or problem in _ahead.found):
                 _load_blas()
                 _ahead.found[problem] = _try(problem)
 
 
-def stop_ahead() -> None:
-    _ahead.is_wanted = False
+def begin_plan() -> None:
+    _ahead.plans += 1
 
 
 def fastest(problems: Collection[Problem]) -> dict[Problem, str]:

@@ -3,6 +3,7 @@
 The problems are those that a divided batch would bring. A wrong guess costs only idle time.
 """
 
+import contextlib
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,16 +22,18 @@ from matex_comm.tensorflow.served import worker
 def after_trace(original: Any, *args: Any, **kwargs: Any) -> Any:
     trace, size = original(*args, **kwargs), world.current().size
     if context.can_divide() and kernels.has_trials() and not tf.config.get_visible_devices("GPU"):
-        problems = trials.untried(_problems(trace, size))
+        problems = []
+        with contextlib.suppress(Exception):  # the plan will meet the same fault, and report it
+            problems = trials.untried(_problems(trace, size))
         for rank in range(1, min(size, len(problems) + 1)):
-            adopt = worker.Configuration.here().adopt
-            tasks.submit(rank, _try, adopt, problems[rank - 1 :: size - 1])
+            work = trials.ahead(problems[rank - 1 :: size - 1])
+            tasks.submit(rank, _try, worker.Configuration.here(), work)
     return trace
 
 
-def _try(adopt: Callable[[], None], problems: list[forms.Problem]) -> None:
-    adopt()
-    trials.try_ahead(problems)
+def _try(configuration: worker.Configuration, work: Callable[[], None]) -> None:
+    configuration.adopt()
+    work()
 
 
 def _problems(trace: Any, ranks: int) -> Iterator[forms.Problem]:

@@ -11,7 +11,6 @@ from matex_comm.serving import workers
 from matex_comm.tensorflow import private
 from matex_comm.tensorflow.calls import plans
 from matex_comm.tensorflow.graphs import ir, shipping
-from matex_comm.tensorflow.kernels import trials
 from matex_comm.tensorflow.partition import sourcing
 from matex_comm.tensorflow.private import Tensor
 from matex_comm.tensorflow.served import copies, resident, sharded
@@ -86,7 +85,6 @@ def lacking(ops: list[str]) -> list[str]:
 def install(
     number: int, frozen: shipping.Frozen, rows: int | None, sources: sourcing.Sources
 ) -> None:
-    trials.stop_ahead()
     if plan := plans.agreed(lambda: shipping.thaw(frozen), "", rows, sources):
         runnable = plans.Runnable(plan, has_results=False)
         _graphs[number] = _Installed(runnable, _blanks(runnable.args), shard_axes(runnable))
