@@ -147,9 +147,16 @@ class Graph:
 
     def tidy(self) -> None:
         """Restore the order of the nodes, and drop those that have no effect."""
-        roots = [node for node in self.nodes if node.stateful] + [v.node for v in self.outputs]
-        live = ancestors(roots)
-        self.nodes = in_order([node for node in self.nodes if node in live])
+        live = {node for node in self.nodes if node.stateful} | {v.node for v in self.outputs}
+        passed, is_in_order = set[Node](), True
+        for node in reversed(self.nodes):
+            passed.add(node)
+            if node in live:
+                live.update(sources := node.sources())
+                is_in_order &= passed.isdisjoint(sources)
+        live = live if is_in_order else ancestors(live)
+        self.nodes = [node for node in self.nodes if node in live]
+        self.nodes = self.nodes if is_in_order else in_order(self.nodes)
 
 
 def ancestors(roots: Iterable[Node], within: Container[Node] | None = None) -> set[Node]:
@@ -172,7 +179,7 @@ def in_order(nodes: Sequence[Node]) -> list[Node]:
     opened: set[Node] = set()
     while waiting:
         node = waiting[-1]
-        early = [s for s in node.sources() if s in places and s not in ordered]
+        early = [s for s in node.sources() if s not in ordered and s in places]
         if not early:
             ordered[waiting.pop()] = None
         elif node in opened:
@@ -209,7 +216,7 @@ def conditional(nodes: Sequence[Node]) -> set[Node]:
     """The ops of TF 1's branches, which lie between a Switch and a Merge and may not run."""
     depths: dict[Node, int] = {}
     found = set()
-    for node in nodes:
+    for node in nodes if any("Switch" in node.op for node in nodes) else ():
         depth = max((depths.get(source, 0) for source in node.sources()), default=0)
         depth += node.op in ("Switch", "RefSwitch")
         if depth:

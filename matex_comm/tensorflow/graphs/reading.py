@@ -1,7 +1,7 @@
 """Reads a traced function, with the functions that it calls put in their callers' place."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +11,7 @@ from matex_comm.tensorflow.graphs import claims, ir
 from matex_comm.tensorflow.graphs.ir import Graph, Node, Value
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_SMALL_CONSTANT = 64  # bytes
 MUST_COMPILE, COMPILE = "_XlaMustCompile", "_XlaCompile"
 PROGRAM = "MatexProgram"  # a call whose one body is divided by itself, to be compiled whole
 
@@ -103,8 +104,20 @@ def read_function(function: Any, library: Library, compiled: bool = False) -> Gr
         graph.args.append(ir.argument(arg.name, tf.as_dtype(arg.type), shape))
     args = [arg.outputs[0] for arg in graph.args]
     graph.outputs = _read_into(graph, function, args, library, "", compiled)
+    _merge_constants(graph)
     graph.tidy()
     return graph
+
+
+def _merge_constants(graph: Graph) -> None:
+    """A quarter of a step's ops are the same few axes and factors."""
+    firsts: dict[Hashable, Value] = {}
+    changes = {}
+    for node in (each for each in graph.nodes if each.op == "Const" and not each.control):
+        if (tensor := node.attrs["value"]).ByteSize() <= _SMALL_CONSTANT:
+            key = tensor.SerializeToString(), node.device, frozenset(node.attrs)
+            changes[node.outputs[0]] = firsts.setdefault(key, node.outputs[0])
+    graph.substitute(changes)
 
 
 def _read_into(
