@@ -65,7 +65,7 @@ def _divide(turn: orders.Turn, graph: Any, run: tf1.Run) -> _Divided | None:
     if not obstacle and run.draws(copied=True):  # all runs that need these must use our copies
         obstacle = tf1.Run(graph, graph.get_operations(), [], {}).obstacle()
     if obstacle:
-        log.notice(f"{_NAME} runs whole, as its graph has {obstacle}.")
+        log.notice(f"A Session.run runs whole, as its graph has {obstacle}.")
     elif (frozen := caller.freeze(run.read, _NAME)) and (
         shipped := caller.ship(turn, frozen, _NAME)
     ):

@@ -82,7 +82,7 @@ def everywhere(function, *args):
 
 def undivided():
     """The script's own graphs then run, as they do without a launcher."""
-    return mock.patch.object(functions, "_call", return_value=None)
+    return mock.patch.object(functions, "_call", lambda *args: args[-1]())
 
 
 def cut(x, axis):
