@@ -158,6 +158,7 @@ def _rank_0s(number: int) -> int:
     return number if job.served else job.numbers(number, _WHAT)[0]
 
 
+@plans.uncollected()
 def _plan(
     function: Any,
     record: _Record,

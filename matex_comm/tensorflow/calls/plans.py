@@ -76,13 +76,21 @@ def _improved(plan: partition.Plan, name: str) -> partition.Plan | None:
 @contextlib.contextmanager
 def or_whole(name: str) -> Iterator[None]:
     """A gap in our knowledge costs time, never the result."""
-    collects = gc.isenabled()
-    gc.disable()  # each collection would walk all that tracing has left, for nothing
     try:
-        yield
+        with uncollected():
+            yield
     except Exception as error:
         log.notice(f"{name} runs whole, as we failed to divide its graph ({error!r}).")
         log.info(traceback.format_exc())
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """What planning makes then dies young, and starts no walk over all that tracing has left."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
         if collects:
             gc.enable()

@@ -82,9 +82,10 @@ class _Search:
     def survey(self, graph: Graph, is_late: bool) -> None:
         """`is_late` says that Python has run before it, which may have written any variable."""
         readers, branches, late = graph.readers(), ir.conditional(graph.nodes), set[Node]()
-        for node in graph.args + graph.nodes:
+        for node in graph.args + graph.nodes if is_late or graph.calls_python() else ():
             if is_late or Graph(nodes=[node]).calls_python() or not late.isdisjoint(node.sources()):
                 late.add(node)
+        for node in graph.args + graph.nodes:
             if (flow := _flow(node)) and node not in branches:
                 self._pass_through(node, flow, node in late)
                 continue
@@ -105,7 +106,7 @@ class _Search:
         return node.op.startswith("Matex") or ir.is_order_token(node)
 
     def _is_rank_0s(self, node: Node) -> bool:
-        types = {value.dtype for value in node.inputs + node.outputs}
+        types = {value.dtype for value in node.inputs + node.outputs if not value.is_plain}
         if tf.string in types or any(dtype.base_dtype != dtype for dtype in types):
             return True
         if node.op.startswith("_") or node.bodies:
@@ -113,8 +114,8 @@ class _Search:
         is_known = node.op not in self._foreign and private.op_definition(node.op)
         if not is_known or any(a.HasField("func") or a.list.func for a in node.attrs.values()):
             return True
-        has_variable = any(value.dtype == tf.resource for value in node.inputs)
-        return node.stateful and not has_variable and node.op not in _HARMLESS
+        has_effect = node.stateful and node.op not in _HARMLESS
+        return has_effect and not any(value.dtype == tf.resource for value in node.inputs)
 
     def _pass_through(self, node: Node, flow: Flow, is_late: bool) -> None:
         """All ranks run a loop or a branch. What it passes on stays rank 0's, or everyone's."""

@@ -82,6 +82,7 @@ def lacking(ops: list[str]) -> list[str]:
     return [op for op in ops if private.op_definition(op) is None]
 
 
+@plans.uncollected()
 def install(
     number: int, frozen: shipping.Frozen, rows: int | None, sources: sourcing.Sources
 ) -> None:

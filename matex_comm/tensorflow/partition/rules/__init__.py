@@ -50,7 +50,7 @@ def apply(node: Node, facts: list[Fact]) -> tuple[list[Fact], Rule | None]:
 
 def _is_reference(value: Value) -> bool:
     """A TF 1 variable."""
-    return value.dtype.base_dtype != value.dtype
+    return not value.is_plain and value.dtype.base_dtype != value.dtype
 
 
 def _is_data(fact: Fact) -> bool:
