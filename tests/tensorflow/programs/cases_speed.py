@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import tensorflow as tf
-from harness import around, case, data, fit, keras, layers, main, plans
+from harness import KERAS_3, around, case, data, fit, keras, layers, main, plans
 
 from matex_comm import _core
 from matex_comm.runtime import world
@@ -30,7 +30,8 @@ def kernels_are_chosen_by_trial_and_sums_are_posted_ahead():
     results = fit(model, data(25, 16, 16, 8), data(25, 2))
     if IS_PARALLEL and world.current().threads == 1:
         assert {"Conv2D", "Conv2DBackpropFilter"} <= {each.op for each in trials._chosen}
-        assert _core.statistics()["posted_ahead"] > before
+        # Keras 2's graph has the kernels' gradients after all the sums.
+        assert _core.statistics()["posted_ahead"] > before or not KERAS_3
     return results
 
 
